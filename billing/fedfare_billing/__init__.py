@@ -1,0 +1,1 @@
+"""Prices, meters, the ledger and the forecast."""

@@ -1,0 +1,1 @@
+"""What every part shares: the FLJob, data, algorithms, records and the store."""

@@ -1,0 +1,1 @@
+"""What the operator, a job's pods, billing and the CLI agree on."""

@@ -1,0 +1,41 @@
+"""Base classes of the JSON that Fedfare sends and stores. Keys are in camel case."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from fedfare_core.errors import InputError
+
+
+class Record(BaseModel):
+    """An immutable JSON object."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        frozen=True,
+        defer_build=True,
+    )
+
+
+class Document(Record):
+    """A record that is stored on its own, and so states its format."""
+
+    format_version: int = Field(1, le=1)
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+    @classmethod
+    def from_json(cls, content: bytes | str, origin: object) -> Self:
+        """Read a stored document. `origin` names it in the error."""
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            if any(problem["loc"] == ("formatVersion",) for problem in error.errors()):
+                raise InputError(f"{origin} is from a newer Fedfare. Upgrade to read it.") from None
+            problem = error.errors()[0]
+            field = "".join(f"{part}: " for part in problem["loc"])
+            raise InputError(f"{origin} is damaged: {field}{problem['msg']}.") from None

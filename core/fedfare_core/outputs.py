@@ -1,0 +1,76 @@
+"""The files that a run leaves, in a folder or under its prefix in the store."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from fedfare_core.documents import Document
+
+JOB_FILE = "job.yaml"
+MODEL_FILE = "model.safetensors"
+ENCODING_FILE = "encoding.json"
+PARTITION_FILE = "partition.json"
+ROUNDS_FILE = "rounds.jsonl"
+RESULT_FILE = "result.json"
+BILL_FILE = "bill.json"
+REPORT_FILE = "report.html"
+
+
+class RoundRecord(Document):
+    """One line of `rounds.jsonl`. docs/run-folder.md explains each field."""
+
+    round: int
+    selected: int
+    reported: int
+    rejected: int = 0
+    uploads: int
+    bytes_down: int
+    bytes_up: int
+    train_loss: float | None = None
+    train_accuracy: float | None = None
+    test_loss: float | None = None
+    test_accuracy: float | None = None
+    test_rmse: float | None = None
+    seconds: float
+    simulated_seconds: float
+    note: str | None = None
+
+    def to_line(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode() + b"\n"
+
+
+def read_rounds(lines: Iterable[bytes], origin: object) -> Iterator[RoundRecord]:
+    """The records of a `rounds.jsonl`, without a last line that a killed run left unfinished."""
+    for number, line in enumerate(lines, start=1):
+        if line.strip() and (line.endswith(b"\n") or line.rstrip().endswith(b"}")):
+            yield RoundRecord.from_json(line, f"{origin}, line {number},")
+
+
+class Result(Document):
+    """How a run ended. `reason` is one word for programs, `message` a sentence for people."""
+
+    state: Literal["Complete", "Failed", "Suspended"]
+    reason: str
+    message: str
+    rounds: int
+    uploads: int
+    accuracy: float | None
+    best_accuracy: float | None
+    loss: float | None
+    rmse: float | None
+    parameters: int
+    model_bytes: int
+    engine: str
+
+
+class PartitionSummary(Document):
+    """What the clients hold. `label_counts[i][j]` is client `shown[i]`'s rows of `classes[j]`."""
+
+    partition: str
+    clients: int
+    smallest: int
+    median: float
+    largest: int
+    classes: list[str]
+    shown: list[str]
+    shown_sizes: list[int]
+    label_counts: list[list[int]]

@@ -1,0 +1,100 @@
+"""The sections that say what the data is and which client holds each row."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedfare_core.spec.base import Section
+
+NAMED_SETS = ("digits", "mnist", "fashion-mnist")
+MAX_CLIENTS = 1_000_000_000
+
+
+class Scaling(Section):
+    """A number reaches the model as (value − mean) / scale."""
+
+    mean: float = Field(0.0, description="Subtracted from each value.")
+    scale: float = Field(1.0, gt=0, description="Divides each value, after the mean is subtracted.")
+
+
+class DataSchema(Section):
+    """Classes, categories and scaling, declared. What is left out is fitted on training rows."""
+
+    classes: list[int | str] | None = Field(
+        None, min_length=2, description="The labels, in the order of the model's outputs."
+    )
+    categories: dict[str, list[int | str]] | None = Field(
+        None, description="For each category column of a table, its values."
+    )
+    scaling: dict[str, Scaling] | None = Field(
+        None, description="For each number column of a table, and a regression's label."
+    )
+
+
+class Data(Section):
+    """The training and test data."""
+
+    source: str = Field(
+        min_length=1,
+        max_length=1024,
+        description="digits, mnist, fashion-mnist, or the path or s3:// address of an IDX folder, "
+        "an .npz, CSV, TSV or Parquet file, or a folder of images by class. A relative path starts "
+        "at the manifest; on a cluster, at the namespace's data/ prefix in the store.",
+    )
+    test: str | None = Field(
+        None, min_length=1, max_length=1024, description="A separate source of test rows."
+    )
+    test_fraction: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="The share of rows held out for testing, where the source has no test part "
+        "(0.2).",
+    )
+    label: str | None = Field(None, min_length=1, description="A table's label column.")
+    client: str | None = Field(
+        None,
+        min_length=1,
+        description="The column that names each row's client. For a source that is not a table, "
+        "a file with one client id a line.",
+    )
+    ignore: list[str] | None = Field(None, description="Columns of a table to leave out.")
+    declared: DataSchema | None = Field(None, alias="schema")
+    task: Literal["classification", "regression"] = Field(
+        "classification", description="Whether the label is a class or a number."
+    )
+
+
+class Clients(Section):
+    """The population of clients, the rows that each holds, and how many take part in a round."""
+
+    partition: Literal["iid", "shards", "singleLabel", "dirichlet", "natural"] | None = Field(
+        None,
+        description="How rows are dealt out (natural if the data names clients, else iid).",
+    )
+    count: int | None = Field(
+        None, ge=1, le=MAX_CLIENTS, description="The population (100; natural: as found)."
+    )
+    samples: int | None = Field(
+        None,
+        ge=1,
+        le=100_000_000,
+        description="Rows a client (an equal share). When count × samples exceeds the data, "
+        "clients draw overlapping rows.",
+    )
+    label_shards: int | None = Field(
+        None, ge=1, le=1000, description="Label shards a client, for the shards partition (2)."
+    )
+    alpha: float | None = Field(
+        None, gt=0, description="Dirichlet α: the smaller, the fewer labels a client has (0.5)."
+    )
+    imbalance: float | None = Field(
+        None, ge=0, le=5, description="Log-normal σ of client sizes (0)."
+    )
+    per_round: int | None = Field(None, ge=1, description="Clients a round.")
+    fraction: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The share of clients in a round, rounded down and at least one (0.1).",
+    )

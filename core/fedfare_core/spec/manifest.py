@@ -1,0 +1,113 @@
+"""Reads an FLJob from a file or a mapping, and writes it back."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from fedfare_core.errors import InputError
+from fedfare_core.spec.explain import dotted, explain
+from fedfare_core.spec.job import FLJob
+from fedfare_core.spec.overrides import apply_overrides, field_path
+from fedfare_core.spec.rules import RULES
+from fedfare_core.spec.yaml_text import FieldPath, Parsed, read_yaml
+
+# What the API server adds, so that the output of `kubectl get -o yaml` is a job too.
+_SERVER_METADATA = (
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "uid",
+)
+
+
+def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> FLJob:
+    """The FLJob of a file, which may hold other Kubernetes objects beside it."""
+    documents = read_yaml(path)
+    if len(documents) > 1:
+        documents = [d for d in documents if isinstance(d.value, dict) and _is_job(d.value)]
+    if len(documents) != 1:
+        raise InputError(
+            f"{path} holds {len(documents) or 'no'} FLJobs and should hold one. "
+            "`fedfare init` prints one to start from."
+        )
+    return _validated(documents[0], str(path), overrides or {})
+
+
+def parse_job(
+    manifest: Mapping[str, Any], origin: str, overrides: Mapping[str, Any] | None = None
+) -> FLJob:
+    """The FLJob of a mapping. `origin` names it in an error."""
+    return _validated(Parsed(deepcopy(dict(manifest))), origin, overrides or {})
+
+
+def job_mapping(job: FLJob) -> dict[str, Any]:
+    return job.model_dump(mode="json", exclude_none=True)
+
+
+def job_yaml(job: FLJob) -> str:
+    return yaml.dump(job_mapping(job), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that YAML 1.2 would read as a number, such as `1e3` and `089`."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = '"' if text[:1] in tuple("+-.0123456789") or not text.isprintable() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _is_job(manifest: dict[str, Any]) -> bool:
+    return str(manifest.get("kind")).lower() == "fljob"
+
+
+def _validated(document: Parsed, origin: str, overrides: Mapping[str, Any]) -> FLJob:
+    def refusal(path: FieldPath, cause: str) -> InputError:
+        line = document.line_of(path)
+        place = f"{origin}, line {line}" if line else origin
+        for name in overrides:
+            overridden = field_path(name)
+            if overridden[: len(path)] == path[: len(overridden)]:
+                place = f"{origin} with --set {name}"
+        return InputError(f"{place}: {dotted(path)}: {cause}")
+
+    manifest = document.value
+    if not isinstance(manifest, dict):
+        raise InputError(f"{origin} is not an FLJob. `fedfare init` prints one to start from.")
+    apply_overrides(manifest, overrides)
+    try:
+        job = FLJob.model_validate(_as_written(manifest), by_name=False)
+    except ValidationError as error:
+        raise refusal(*explain(error, FLJob)) from None
+    for rule in RULES:
+        if rule.broken(job.spec):
+            raise refusal(field_path(rule.field), rule.message)
+    return job
+
+
+def _as_written(manifest: dict[str, Any]) -> Any:
+    """The manifest without what a server added, and without empty fields, as Kubernetes has it."""
+    manifest.pop("status", None)
+    if isinstance(manifest.get("metadata"), dict):
+        for name in _SERVER_METADATA:
+            manifest["metadata"].pop(name, None)
+    return _without_nulls(manifest)
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    # None is a real value for a factory's argument.
+    return {k: v if k == "args" else _without_nulls(v) for k, v in value.items() if v is not None}

@@ -1,0 +1,118 @@
+"""The sections that say what is trained, how, and for how long."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedfare_core.spec.base import Section
+
+CODE_REFERENCE = r"^.+:[A-Za-z_][A-Za-z0-9_]*$"
+
+
+class Model(Section):
+    """The network: a built-in one, or your own."""
+
+    name: Literal["mlp", "cnn"] | None = Field(
+        None, description="A built-in model (mlp, unless there is a factory)."
+    )
+    hidden: list[Annotated[int, Field(ge=1, le=65536)]] | None = Field(
+        None, max_length=100, description="The mlp's hidden widths; [] is linear ([200, 200])."
+    )
+    factory: str | None = Field(
+        None,
+        max_length=1024,
+        pattern=CODE_REFERENCE,
+        description="Your own model: package.module:function or file.py:function, which returns "
+        "a torch.nn.Module.",
+    )
+    args: dict[str, Any] | None = Field(None, description="Keyword arguments for the factory.")
+    weights: str | None = Field(
+        None, min_length=1, max_length=1024, description="A safetensors file to start from."
+    )
+
+
+class Algorithm(Section):
+    """The federated algorithm."""
+
+    name: Literal["fedavg", "fedsgd", "centralized"] = Field(
+        "fedavg",
+        description="centralized is the baseline: all rows in one place, an epoch a round.",
+    )
+
+
+class Local(Section):
+    """How a client trains in a round."""
+
+    epochs: int = Field(1, ge=1, le=10_000, description="Passes over the client's rows.")
+    batch_size: int | None = Field(
+        None, ge=0, description="Rows a step; 0 is all the client's rows (10; fedsgd: 0)."
+    )
+    shuffle: bool = Field(True, description="Whether each epoch takes the rows in a new order.")
+    optimizer: Literal["sgd", "adam", "rmsprop"] = Field(
+        "sgd", description="The client's optimiser, started afresh each round."
+    )
+    learning_rate: float = Field(0.05, gt=0, le=1e30, description="The client's step size.")
+    decay: float = Field(
+        0.0,
+        ge=0,
+        description="The step size is learningRate / (1 + decay × the client's steps so far).",
+    )
+    momentum: float = Field(0.0, ge=0, lt=1, description="Momentum, for sgd and rmsprop.")
+    weight_decay: float = Field(0.0, ge=0, le=1e30, description="The L2 penalty.")
+    shard_samples: int | None = Field(
+        None,
+        ge=1,
+        description="About how many rows × epochs one core takes as one task. Lower it to use more "
+        "cores; raise it for a GPU (3000 on the dense engines, 600 on the general one).",
+    )
+
+
+class Server(Section):
+    """How the clients' updates become the next model."""
+
+    optimizer: Literal["sgd", "adam", "yogi", "adagrad", "rmsprop"] = Field(
+        "sgd", description="Applies the combined update."
+    )
+    learning_rate: float | None = Field(
+        None, gt=0, le=1e30, description="The server's step size (1 for sgd, else 0.01)."
+    )
+    momentum: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Momentum for sgd, β₁ for the others (0.9 for adam and yogi, else 0).",
+    )
+    aggregate: Literal["mean"] = Field(
+        "mean", description="How updates are combined. The mean weighs each client by its rows."
+    )
+
+
+class Evaluate(Section):
+    """When the model is scored on the test rows."""
+
+    every: int = Field(
+        1, ge=1, description="Rounds between evaluations. The last round is always evaluated."
+    )
+
+
+class Stop(Section):
+    """The job ends at the first of these that is met."""
+
+    rounds: int | None = Field(
+        None, ge=1, description="Server steps, or epochs for centralized (100, without uploads)."
+    )
+    uploads: int | None = Field(None, ge=1, description="Updates sent by clients, in all.")
+    accuracy: float | None = Field(None, gt=0, le=1, description="Test accuracy, as a fraction.")
+    patience: int | None = Field(
+        None,
+        ge=1,
+        description="Evaluations in a row with no better test accuracy (regression: test loss).",
+    )
+
+
+class Checkpoint(Section):
+    """How often the state is saved for a resume."""
+
+    every_seconds: float = Field(
+        10.0, ge=0, description="Seconds between checkpoints; 0 is every round."
+    )

@@ -1,0 +1,1 @@
+"""The Kubernetes controller that turns FLJobs into pods."""

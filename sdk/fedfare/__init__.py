@@ -1,0 +1,1 @@
+"""Train and price federated learning jobs."""

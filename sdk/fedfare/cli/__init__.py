@@ -1,0 +1,1 @@
+"""The `fedfare` command: one module for each subcommand."""

@@ -1,0 +1,20 @@
+"""What the subcommands share."""
+
+from typing import Annotated
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="FIELD=VALUE",
+        help="Change a field of the job, such as local.epochs=5. null removes it.",
+    ),
+]
+
+
+def new_app() -> typer.Typer:
+    # Plain help text: drawing it with Rich would double the time to answer.
+    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)

@@ -1,0 +1,48 @@
+"""Finds the subcommand, and turns errors into one message and an exit status."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from fedfare_core.errors import FedfareError, InputError
+
+# Each is the `app` of the module of the same name. Only the one in use is imported.
+COMMANDS = {
+    "init": "Print a starter job.",
+    "validate": "Check a job, offline.",
+    "run": "Train a job on this machine, or resume it.",
+    "bill": "Show what was used, and its price.",
+    "forecast": "Price a job on a real fleet, beside centralized training.",
+    "prices": "List, show and import price books.",
+    "data": "Put data in a cluster's store.",
+    "model": "Fetch a model from a cluster.",
+}
+
+
+def main() -> None:
+    try:
+        name = sys.argv[1] if len(sys.argv) > 1 else ""
+        if name in COMMANDS:
+            import_module(f"fedfare.cli.{name}").app(sys.argv[2:], prog_name=f"fedfare {name}")
+        else:
+            _overview()(prog_name="fedfare")
+    except FedfareError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _overview() -> typer.Typer:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True)
+
+    @app.callback(invoke_without_command=True)
+    def fedfare(
+        version: bool = typer.Option(False, "--version", help="Print the version."),
+    ) -> None:
+        """Learn how well a federated job will train, and what it will cost."""
+        if version:
+            print(import_module("importlib.metadata").version("fedfare"))
+
+    for name, summary in COMMANDS.items():
+        app.command(name, help=summary)(lambda: None)
+    return app

@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDFARE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder that holds mnist/ and heart-disease/."""
+    if not os.environ.get("FEDFARE_DATA"):
+        pytest.skip("FEDFARE_DATA does not name a folder with mnist/ and heart-disease/")
+    return Path(os.environ["FEDFARE_DATA"]).resolve()

@@ -1,0 +1,1 @@
+"""Models and training engines: the only package that loads torch."""
