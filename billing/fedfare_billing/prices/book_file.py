@@ -1,0 +1,140 @@
+"""Reads a price book: a built-in one by its name, or your own from a YAML file."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedfare_billing.prices.book import Instance, Price, PriceBook, Tier
+from fedfare_billing.prices.catalogue import ITEMS, Unit, unit_size
+from fedfare_billing.prices.schema import BookFile, TierEntry
+from fedfare_core.errors import InputError, did_you_mean
+from fedfare_core.spec.explain import dotted, explain
+from fedfare_core.spec.yaml_text import FieldPath, read_yaml
+
+DEFAULT_BOOK = "us-east-1"
+
+_BOOKS = Path(__file__).with_name("books")
+
+
+def built_in_books() -> list[str]:
+    return sorted(path.stem for path in _BOOKS.glob("*.yaml"))
+
+
+def load_book(name_or_path: str | Path = DEFAULT_BOOK, folder: Path = Path()) -> PriceBook:
+    """A built-in book, or the book in a file. A relative path starts at `folder`."""
+    name = str(name_or_path)
+    if name in built_in_books():
+        return _built_in(name)
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
+        raise InputError(
+            f"The price book {name[:200]!r} is neither a file nor built in. "
+            f"{did_you_mean(name, built_in_books())}"
+        )
+    return _read(path)
+
+
+@cache
+def _built_in(name: str) -> PriceBook:
+    return _read(_BOOKS / f"{name}.yaml")
+
+
+def _read(path: Path) -> PriceBook:
+    documents = read_yaml(path)
+    if len(documents) != 1 or not isinstance(documents[0].value, dict):
+        raise InputError(
+            f"{path} should hold one price book. `fedfare prices show --yaml` prints one."
+        )
+
+    def refusal(field: FieldPath, cause: str) -> InputError:
+        line = documents[0].line_of(field)
+        return InputError(f"{path}{f', line {line}' if line else ''}: {dotted(field)}: {cause}")
+
+    given = {name: value for name, value in documents[0].value.items() if value is not None}
+    try:
+        file = BookFile.model_validate(given, by_name=False)
+    except ValidationError as error:
+        raise refusal(*explain(error, BookFile)) from None
+    if problem := _problem(file):
+        raise refusal(*problem)
+    return _resolved(file)
+
+
+def _problem(file: BookFile) -> tuple[FieldPath, str] | None:
+    if file.base is not None and file.base not in built_in_books():
+        return ("base",), f"it is not a built-in book. {did_you_mean(file.base, built_in_books())}"
+    for key, tiers in file.prices.items():
+        if key not in ITEMS:
+            return ("prices", key), f"there is no such item. {did_you_mean(key, ITEMS)}"
+        if len(tiers) > 1 and not ITEMS[key].tiered:
+            return ("prices", key), "this item has one price, not tiers."
+    own = [*file.prices, *file.instances]
+    for index, key in enumerate(file.unchecked):
+        if key not in own:
+            return ("unchecked", index), f"this book gives no such price. {did_you_mean(key, own)}"
+    if not own and file.base is None:
+        return ("prices",), "the book has no price. Add some, or `base: us-east-1`."
+    return None
+
+
+def _resolved(file: BookFile) -> PriceBook:
+    def price(key: str, unit: Unit, tiers: list[TierEntry], per: int = 1) -> Price:
+        marks = ["fitted"] * file.fitted + ["† unchecked price"] * (key in file.unchecked)
+        return Price(
+            unit=unit,
+            unit_size=unit_size(unit, file.units.gb_bytes, file.units.month_hours),
+            tiers=[Tier(up_to=tier.up_to, price=tier.price / per) for tier in tiers],
+            note="; ".join(marks),
+        )
+
+    prices = {
+        key: price(key, ITEMS[key].unit, tiers, ITEMS[key].per)
+        for key, tiers in file.prices.items()
+    }
+    instances = {
+        name: Instance(
+            vcpu=entry.vcpu,
+            memory_gib=entry.memory_gib,
+            gpus=entry.gpus,
+            hour=price(name, "hour", [TierEntry(price=entry.hour)]),
+        )
+        for name, entry in file.instances.items()
+    }
+    book = PriceBook(
+        name=file.name,
+        date=file.date,
+        region=file.region,
+        source=file.source,
+        fitted=file.fitted,
+        gb_bytes=file.units.gb_bytes,
+        month_hours=file.units.month_hours,
+        prices=prices,
+        instances=instances,
+    )
+    return book if file.base is None else _on_base(book, _built_in(file.base))
+
+
+def _on_base(book: PriceBook, base: PriceBook) -> PriceBook:
+    """The book with the prices that it lacks, each saying where it is from."""
+
+    def borrowed(price: Price) -> Price:
+        if price.note.startswith("priced from"):
+            return price
+        note = "; ".join(filter(None, [f"priced from {base.name}", price.note]))
+        return price.model_copy(update={"note": note})
+
+    prices = {key: borrowed(price) for key, price in base.prices.items()}
+    instances = {
+        name: instance.model_copy(update={"hour": borrowed(instance.hour)})
+        for name, instance in base.instances.items()
+    }
+    return book.model_copy(
+        update={
+            "region": book.region or base.region,
+            "fitted": book.fitted or base.fitted,
+            "prices": prices | book.prices,
+            "instances": instances | book.instances,
+        }
+    )

@@ -1,0 +1,89 @@
+"""A price book as people write it."""
+
+import re
+from datetime import date as Date
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from fedfare_core.spec.base import Section
+
+MAX_PRICE = 10**9
+MAX_PLACES = 12
+
+
+def _number(value: Any) -> Decimal:
+    """A YAML number or a quoted one. A float's shortest text is the decimal that was typed."""
+    text = str(value).strip().removeprefix("$")
+    if isinstance(value, str) and "," in text:
+        raise ValueError(f"write {text[:40]!r} with a decimal point and no comma, such as 0.05")
+    if not re.fullmatch(r"[-+]?([0-9]{1,40}\.?|[0-9]{0,40}\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?", text):
+        raise ValueError(f"it should be a number, such as 0.05, not {text[:40]!r}")
+    number = Decimal(text)
+    if not 0 <= number < MAX_PRICE:
+        raise ValueError(f"it should be from 0 to below {MAX_PRICE:,}; it is {text}")
+    if round(number, MAX_PLACES) != number:
+        raise ValueError(f"it should have at most {MAX_PLACES} decimal places; it is {text}")
+    return abs(number)
+
+
+def _date(value: Any) -> str:
+    try:
+        return Date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError(
+            f"it should be a day written as 2026-01-31, not {str(value)[:40]!r}"
+        ) from None
+
+
+Number = Annotated[Decimal, BeforeValidator(_number)]
+Text = Annotated[str, Field(max_length=2000)]
+
+
+class TierEntry(Section):
+    up_to: int | None = Field(None, gt=0)
+    price: Number
+
+
+def _as_tiers(value: Any) -> Any:
+    return value if isinstance(value, list | dict) else [{"price": _number(value)}]
+
+
+def _in_order(tiers: list[TierEntry]) -> list[TierEntry]:
+    ends = [tier.up_to for tier in tiers[:-1] if tier.up_to]
+    if not tiers or tiers[-1].up_to or len(ends) < len(tiers) - 1:
+        raise ValueError("every tier needs an upTo but the last, which has no end")
+    if any(low >= high for low, high in pairwise(ends)):
+        raise ValueError("each upTo counts from zero, so it should be above the one before")
+    return tiers
+
+
+Tiers = Annotated[list[TierEntry], BeforeValidator(_as_tiers), AfterValidator(_in_order)]
+
+
+class InstanceEntry(Section):
+    vcpu: Number = Field(gt=0)
+    memory_gib: Number = Field(gt=0, alias="memoryGiB")
+    gpus: int = Field(0, ge=0)
+    hour: Number
+
+
+class Units(Section):
+    gb_bytes: int = Field(2**30, gt=0)
+    month_hours: int = Field(730, ge=24 * 28, le=24 * 31)
+
+
+class BookFile(Section):
+    name: str = Field(min_length=1, max_length=100)
+    date: Annotated[str, BeforeValidator(_date)]
+    currency: Literal["USD"] = "USD"
+    region: Text = ""
+    source: Text = ""
+    fitted: bool = False
+    base: str | None = None
+    units: Units = Field(default_factory=Units)
+    prices: dict[str, Tiers] = Field(default_factory=dict)
+    instances: dict[str, InstanceEntry] = Field(default_factory=dict)
+    unchecked: list[str] = Field(default_factory=list)
