@@ -1,0 +1,81 @@
+"""Who a user of the store or of Redis is, and what that user may touch.
+
+A user's name says whom it stands for, so billing attributes a request by its access key alone.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fedfare_core.cluster.names import JobKey, data_prefix
+from fedfare_core.outputs import BILL_FILE
+
+# No Kubernetes name holds an underscore.
+_JOB_USER = re.compile(r"job_([a-z0-9-]+)_([a-z0-9.-]+)_([a-z0-9-]+)")
+_AUTHOR_USER = re.compile(r"author_([a-z0-9-]+)")
+
+_WRITE = ["s3:PutObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+
+
+@dataclass(frozen=True)
+class Authors:
+    """The people of one namespace. They share the user in its author Secret."""
+
+    namespace: str
+
+
+Owner = JobKey | Authors
+
+
+def user_name(owner: Owner) -> str:
+    """The owner's access key in the store, and a job's user name in Redis."""
+    if isinstance(owner, Authors):
+        return f"author_{owner.namespace}"
+    return f"job_{owner.namespace}_{owner.name}_{owner.uid}"
+
+
+def owner_of(user: str) -> Owner | None:
+    """Whom a user stands for; None for one that the operator did not make, such as the root."""
+    if match := _JOB_USER.fullmatch(user):
+        return JobKey(*match.groups())
+    if match := _AUTHOR_USER.fullmatch(user):
+        return Authors(match[1])
+    return None
+
+
+def store_policy(owner: Owner, bucket: str) -> dict[str, Any]:
+    """Everyone reads their own namespace. A job writes its folder, and authors write the data."""
+    root = f"arn:aws:s3:::{bucket}"
+    namespace = f"{owner.namespace}/*"
+    statements = [
+        _statement(["s3:GetBucketLocation"], root),
+        _statement(["s3:ListBucket"], root)
+        | {"Condition": {"StringLike": {"s3:prefix": [namespace]}}},
+        _statement(["s3:GetObject"], f"{root}/{namespace}"),
+    ]
+    if isinstance(owner, Authors):
+        statements += [
+            _statement(_WRITE, f"{root}/{data_prefix(owner.namespace)}*"),
+            # Storage is billed until somebody removes it.
+            _statement(["s3:DeleteObject"], f"{root}/{namespace}"),
+        ]
+    else:
+        folder, change = f"{root}/{owner.store_prefix}", [*_WRITE, "s3:DeleteObject"]
+        statements += [
+            _statement(change, f"{folder}*"),
+            _statement(change, folder + BILL_FILE) | {"Effect": "Deny"},
+        ]
+    return {"Version": "2012-10-17", "Statement": statements}
+
+
+def redis_rules(job: JobKey) -> list[str]:
+    """The rules of `ACL SETUSER` that keep a job to its own keys and channels."""
+    own = f"{job.redis_prefix}*"
+    # These take no key, so the key pattern does not limit them.
+    serverwide = ["scan", "randomkey", "pubsub", "function", "script|flush", "script|kill"]
+    commands = ["+@all", "-@admin", "-@dangerous", *(f"-{name}" for name in serverwide)]
+    return [f"~{own}", f"&{own}", *commands]
+
+
+def _statement(actions: list[str], resource: str) -> dict[str, Any]:
+    return {"Effect": "Allow", "Action": actions, "Resource": [resource]}
