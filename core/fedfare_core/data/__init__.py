@@ -1,0 +1,23 @@
+"""Data, prepared once into arrays that every process memory-maps, and dealt out to clients."""
+
+from fedfare_core.data.cache import cache_folder
+from fedfare_core.data.clients import cohort_size, make_partition, resolve_clients, summarise
+from fedfare_core.data.dataset import Dataset, DatasetInfo, Part
+from fedfare_core.data.locator import LocalLocator, Locator
+from fedfare_core.data.partitions.base import Partition
+from fedfare_core.data.preparing import prepare
+
+__all__ = [
+    "Dataset",
+    "DatasetInfo",
+    "LocalLocator",
+    "Locator",
+    "Part",
+    "Partition",
+    "cache_folder",
+    "cohort_size",
+    "make_partition",
+    "prepare",
+    "resolve_clients",
+    "summarise",
+]

@@ -1,0 +1,138 @@
+"""The `clients` section, once the data is known."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from fedfare_core.data.dataset import Dataset
+from fedfare_core.data.partitions.base import Partition
+from fedfare_core.data.partitions.dealt import deal, natural
+from fedfare_core.data.partitions.drawn import Drawn
+from fedfare_core.data.partitions.plan import Plan
+from fedfare_core.errors import InputError
+from fedfare_core.outputs import PartitionSummary
+from fedfare_core.spec.data import Clients
+from fedfare_core.spec.defaults import filled
+
+_SHOWN_CLIENTS = 40
+_SURVEYED_CLIENTS = 100_000
+
+
+def resolve_clients(clients: Clients, dataset: Dataset) -> Clients:
+    """The section with its defaults filled in. Refuses what cannot work on this data.
+
+    `samples` stays unset where the clients share out all rows and their sizes differ.
+    """
+    clients = filled(clients, partition="natural" if dataset.info.names_clients else "iid")
+    if clients.partition == "natural":
+        clients = _resolve_natural(clients, dataset)
+    else:
+        clients = _resolve_synthetic(clients, len(dataset.train))
+    if clients.per_round is None:
+        return filled(clients, fraction=0.1)
+    if clients.per_round > (clients.count or 0):
+        raise InputError(
+            f"clients.perRound: the cohort of {clients.per_round:,} is larger than the population "
+            f"of {clients.count:,} clients. Lower perRound."
+        )
+    return clients
+
+
+def cohort_size(resolved: Clients) -> int:
+    # From the fraction's decimal digits, because 0.29 × 100 is below 29 in floating point.
+    exact = Fraction(str(resolved.fraction or 0)) * (resolved.count or 0)
+    return resolved.per_round or max(math.floor(exact), 1)
+
+
+def make_partition(resolved: Clients, dataset: Dataset, seed: int) -> Partition:
+    assert resolved.partition is not None
+    assert resolved.count is not None
+    plan = Plan(
+        kind=resolved.partition,
+        count=resolved.count,
+        samples=resolved.samples,
+        label_shards=resolved.label_shards or 1,
+        alpha=resolved.alpha or 1.0,
+        imbalance=resolved.imbalance or 0.0,
+        seed=seed,
+        labels=dataset.train.y,
+    )
+    if plan.kind == "natural":
+        assert dataset.owners is not None
+        return natural(plan, dataset.owners, dataset.client_names())
+    if plan.samples and plan.count * plan.samples > len(dataset.train):
+        return Drawn(plan, plan.samples)
+    return deal(plan)
+
+
+def summarise(partition: Partition, dataset: Dataset) -> PartitionSummary:
+    """Sizes of up to 100,000 clients, and the labels of up to 40, evenly spread over all."""
+
+    def spread(most: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+        taken = min(most, partition.count)
+        return np.arange(taken) * partition.count // taken
+
+    shown, classes = spread(_SHOWN_CLIENTS), dataset.info.classes
+    sizes = partition.sizes(np.union1d(shown, spread(_SURVEYED_CLIENTS)))
+    labels = (dataset.train.y[partition.rows(one)] for one in shown[:, None])
+    return PartitionSummary(
+        partition=partition.kind,
+        clients=partition.count,
+        smallest=int(sizes.min()),
+        median=float(np.median(sizes)),
+        largest=int(sizes.max()),
+        classes=classes,
+        shown=[partition.name(int(client)) for client in shown],
+        shown_sizes=partition.sizes(shown).tolist(),
+        label_counts=[
+            np.bincount(held, minlength=len(classes)).tolist() if classes else [] for held in labels
+        ],
+    )
+
+
+def _resolve_natural(clients: Clients, dataset: Dataset) -> Clients:
+    if dataset.owners is None:
+        raise InputError(
+            "clients.partition: natural needs data that names each row's client. "
+            "Set data.client, or choose another partition."
+        )
+    if clients.imbalance:
+        raise InputError(
+            "clients.imbalance: the data names its clients, and they keep the sizes that they "
+            "have. Remove it, or set clients.partition to iid."
+        )
+    found = int(dataset.owners.max()) + 1
+    if (clients.count or 0) > found:
+        raise InputError(
+            f"clients.count: the training rows name {found:,} clients, not {clients.count:,}. "
+            "Remove it, or set clients.partition to iid."
+        )
+    return filled(clients, count=found)
+
+
+def _resolve_synthetic(clients: Clients, rows: int) -> Clients:
+    count = clients.count or 100
+    if clients.samples is None and count > rows:
+        raise InputError(
+            f"clients.count: {count:,} clients cannot share {rows:,} training rows. Lower it, or "
+            "set clients.samples so that clients draw overlapping rows."
+        )
+    if (clients.samples or 0) > rows:
+        raise InputError(
+            f"clients.samples: a client cannot hold {clients.samples:,} rows, because the "
+            f"training data has {rows:,}. Lower it."
+        )
+    share = clients.samples or rows // count
+    if clients.partition == "shards":
+        clients = filled(clients, label_shards=2)
+        if share < (clients.label_shards or 0):
+            raise InputError(
+                f"clients.labelShards: a client has too few rows ({share}) for "
+                f"{clients.label_shards} shards. Lower it, or raise clients.samples."
+            )
+    if clients.partition == "dirichlet":
+        clients = filled(clients, alpha=0.5)
+    if rows % count == 0 and clients.partition != "singleLabel":
+        clients = filled(clients, samples=share)
+    return filled(clients, count=count, imbalance=0.0)

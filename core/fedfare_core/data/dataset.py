@@ -1,0 +1,85 @@
+"""A prepared data set: a folder of flat files, memory-mapped by every process that trains on it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fedfare_core.documents import Document
+from fedfare_core.errors import InputError
+from fedfare_core.outputs import ENCODING_FILE
+
+INFO_FILE = "info.json"
+OWNERS_FILE = "owners.npy"
+CLIENT_NAMES_FILE = "clients.json"
+
+
+class DatasetInfo(Document):
+    fingerprint: str
+    task: Literal["classification", "regression"]
+    sample_shape: tuple[int, ...]
+    outputs: int
+    classes: list[str]
+    label_scale: float
+    names_clients: bool
+    held_out_fraction: float | None
+    integer_features: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    """The training or the test rows, read-only.
+
+    `y` holds int64 classes, or a regression's float64 labels: (n,), or (n, outputs) for several.
+    """
+
+    x: NDArray[Any]
+    y: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def features(self, rows: NDArray[Any] | slice, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """A new contiguous array of shape (n, *sample_shape). uint8 is divided by 255."""
+        gathered = not isinstance(rows, slice)
+        stored = self.x[rows] if isinstance(rows, slice) else self.x.take(rows, axis=0)
+        values = stored.astype(dtype, copy=not gathered)
+        if stored.dtype == np.uint8:
+            values /= 255
+        return values
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    info: DatasetInfo
+    train: Part
+    test: Part
+    encoding: bytes
+    owners: NDArray[np.int64] | None  # Each training row's client, if the data names clients.
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        def part(name: str) -> Part:
+            return Part(_mapped(folder / f"{name}-x.npy"), _mapped(folder / f"{name}-y.npy"))
+
+        try:
+            info = DatasetInfo.from_json((folder / INFO_FILE).read_bytes(), folder / INFO_FILE)
+            owners = _mapped(folder / OWNERS_FILE) if info.names_clients else None
+            encoding = (folder / ENCODING_FILE).read_bytes()
+            return cls(folder, info, part("train"), part("test"), encoding, owners)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"The prepared data in {folder} is damaged: {error}.") from None
+
+    def client_names(self) -> list[str]:
+        """The ids that `owners` counts."""
+        names: list[str] = json.loads((self.folder / CLIENT_NAMES_FILE).read_bytes())
+        return names
+
+
+def _mapped(file: Path) -> NDArray[Any]:
+    # A plain view, because np.memmap slows every small operation down.
+    return np.asarray(np.load(file, mmap_mode="r"))

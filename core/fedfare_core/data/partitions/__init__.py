@@ -1,0 +1,1 @@
+"""Ways to deal training rows out to clients."""

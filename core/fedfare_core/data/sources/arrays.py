@@ -1,0 +1,109 @@
+"""Features that come as arrays or images, and need no fitting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfare_core.data.encoding import Inputs
+from fedfare_core.data.limits import MAX_ARRAY_BYTES, check_size
+from fedfare_core.data.samples import Indices, Take
+from fedfare_core.errors import InputError
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in a file. It is mapped anew for each read, so that its pages don't pile up."""
+
+    file: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    def take(self, rows: Indices | slice) -> NDArray[Any]:
+        mapped = np.memmap(self.file, self.dtype, "r", shape=self.shape, order=self.order)
+        return np.array(mapped[rows], self.dtype.newbyteorder("="))
+
+
+def unpack(stream: IO[bytes], array: StoredArray, origin: str) -> StoredArray:
+    """Copy the rest of a stream to the array's file, if it is as long as its header says."""
+    if not array.shape or min(array.shape) <= 0 or array.dtype.itemsize == 0:
+        raise InputError(f"{origin} holds no rows: its shape is {array.shape}. Save it again.")
+    promised = math.prod(array.shape) * array.dtype.itemsize
+    check_size(origin, promised, MAX_ARRAY_BYTES)
+    with array.file.open("wb") as file:
+        while chunk := stream.read(min(2**20, promised - file.tell())):
+            file.write(chunk)
+        found = file.tell()
+    if found < promised:
+        raise InputError(
+            f"{origin} is truncated: its header promises {promised:,} bytes of data, and "
+            f"{found:,} follow. Copy or download it again."
+        )
+    if stream.read(1):
+        raise InputError(
+            f"{origin} is damaged: it holds more than the {promised:,} bytes of data that its "
+            "header promises. Copy or download it again."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class ArrayFeatures:
+    origin: str
+    take: Take
+    place: Callable[[int], str]
+    divide_by: int | None = None
+
+    def fit(self, rows: Indices) -> Inputs:
+        first = self._checked(rows[:1])
+        divisor = 255 if first.dtype == np.uint8 else self.divide_by or 1
+        return Inputs(shape=first.shape[1:], divide_by=divisor)
+
+    def encoder(self, inputs: Inputs) -> Take:
+        own = self.fit(np.zeros(1, np.int64))
+        if own != inputs:
+            raise InputError(
+                f"{self.origin} holds {describe(own)}, and the training data {describe(inputs)}. "
+                "Give the test rows the same form."
+            )
+        return self._checked
+
+    def _checked(self, rows: Indices) -> NDArray[Any]:
+        x = _channels_first(self.take(rows))
+        if x.dtype == np.uint8:
+            return x
+        if self.divide_by:
+            return (x / self.divide_by).astype(np.float32)
+        if x.dtype.kind in "iu":
+            return x.astype(np.int64)
+        x = x.astype(np.float64 if x.dtype.itemsize >= 8 else np.float32, copy=False)
+        if not (usable := np.abs(x) <= _FLOAT32_MAX).all():
+            row = int(rows[np.argwhere(~usable)[0][0]])
+            raise InputError(
+                f"{self.place(row)} holds {x[~usable][0]}, which is not a finite float32. "
+                "Fill the value in, or remove the row."
+            )
+        return x
+
+
+def describe(inputs: Inputs) -> str:
+    if inputs.columns is not None:
+        return "a table"
+    kind = "uint8 samples" if inputs.divide_by == 255 else "samples"
+    return f"{kind} of shape {' × '.join(map(str, inputs.shape))}"
+
+
+def _channels_first(x: NDArray[Any]) -> NDArray[Any]:
+    """Bytes with a height and a width are images. Other arrays keep the shape that they have."""
+    if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
+        return x[:, None]
+    if x.ndim == 4 and x.dtype == np.uint8 and x.shape[3] <= 4 < x.shape[1]:
+        return x.transpose(0, 3, 1, 2)
+    return x
