@@ -1,0 +1,124 @@
+"""Meters a run on this machine, and keeps its folder's `usage.json` and `bill.json` up to date.
+
+Usage adds up over resumes. Both files say that the run is open until it ends in order, so a
+killed run leaves a bill that shows its gap.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from fedfare_billing.bill import Bill
+from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill, resumed
+from fedfare_billing.prices import PriceBook, load_book
+from fedfare_billing.processes import Processes
+from fedfare_core.errors import InputError
+from fedfare_core.outputs import BILL_FILE
+from fedfare_core.store import FolderStore, MissingKeyError, Requests, StoreError
+
+MEASURE_SECONDS = 0.25
+SAVE_SECONDS = 2.0
+
+_LOST = f"{USAGE_FILE} was lost or damaged. What earlier runs used is missing from this bill."
+
+
+class LocalMeter:
+    """Counts from its creation, but touches the folder only inside `with`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        book: PriceBook | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._book = book or load_book()
+        self._earlier = LocalUsage()
+        local_bill(self._earlier, self._book)  # refuses a book that lacks a price, before any work
+        self._store = FolderStore(folder)
+        self._clock = clock
+        self._processes = Processes(clock())
+        self._counted: Counter[str] = Counter()
+        self._counters: list[Mapping[Any, int]] = [self._counted]
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._keep_measuring, name="meter", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._earlier = self._saved_usage()
+        self._save()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        self.measure()
+        self._save()
+
+    def watch_processes(self, *pids: int) -> None:
+        """Count all that these workers have used and will use. Naming one twice changes nothing."""
+        with self._lock:
+            for pid in pids:
+                self._processes.add(pid)
+
+    def watch_requests(self, requests: Requests) -> None:
+        """Count a store's `requests`, which go on growing."""
+        self._counters.append(requests)
+
+    def add_requests(self, requests: Mapping[Any, int]) -> None:
+        """Count requests that were made elsewhere, such as those in a worker's reply."""
+        self._counted.update(requests)
+
+    def measure(self) -> None:
+        """Read the processes now. Call it before workers end: afterwards they cannot be read."""
+        with self._lock:
+            self._processes.measure(self._clock())
+
+    def bill(self) -> Bill:
+        """Every request so far, and CPU and memory up to the last measurement. It does no I/O."""
+        return local_bill(self._usage(), self._book)
+
+    def _usage(self, open_at: str | None = None) -> LocalUsage:
+        def count(kind: str) -> int:
+            return sum(counter.get(kind, 0) for counter in self._counters)
+
+        earlier, used = self._earlier, self._processes
+        return LocalUsage(
+            core_milliseconds=earlier.core_milliseconds + round(used.core_seconds * 1000),
+            memory_byte_seconds=earlier.memory_byte_seconds + round(used.byte_seconds),
+            puts=earlier.puts + count("put"),
+            gets=earlier.gets + count("get"),
+            lists=earlier.lists + count("list"),
+            deletes=earlier.deletes + count("delete"),
+            open_at=open_at,
+            gaps=earlier.gaps,
+        )
+
+    def _saved_usage(self) -> LocalUsage:
+        try:
+            return resumed(LocalUsage.from_json(self._store.get(USAGE_FILE), USAGE_FILE))
+        except MissingKeyError:
+            return LocalUsage(gaps=(_LOST,) if (self._store.root / BILL_FILE).exists() else ())
+        except InputError:
+            return LocalUsage(gaps=(_LOST,))
+
+    def _save(self) -> None:
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        usage = self._usage(open_at=None if self._ended.is_set() else now)
+        self._store.put(USAGE_FILE, usage.to_json())
+        self._store.put(BILL_FILE, local_bill(usage, self._book).to_json())
+
+    def _keep_measuring(self) -> None:
+        saved_at = self._clock()
+        while not self._ended.wait(MEASURE_SECONDS):
+            self.measure()
+            if self._clock() - saved_at >= SAVE_SECONDS:
+                saved_at = self._clock()
+                # The last save reports a lasting fault, in the caller's thread.
+                with suppress(StoreError):
+                    self._save()

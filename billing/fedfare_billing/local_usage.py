@@ -1,0 +1,53 @@
+"""What the runs in one folder have used, in whole units, and the bill for it."""
+
+from fractions import Fraction
+
+from pydantic import NonNegativeInt
+
+from fedfare_billing.bill import Bill
+from fedfare_billing.prices import PriceBook
+from fedfare_core.documents import Document
+
+USAGE_FILE = "usage.json"
+
+
+class LocalUsage(Document):
+    """`open_at` is the time of the last measurement of a run that has not ended."""
+
+    core_milliseconds: NonNegativeInt = 0
+    memory_byte_seconds: NonNegativeInt = 0
+    puts: NonNegativeInt = 0
+    gets: NonNegativeInt = 0
+    lists: NonNegativeInt = 0
+    deletes: NonNegativeInt = 0
+    open_at: str | None = None
+    gaps: tuple[str, ...] = ()
+
+
+def resumed(usage: LocalUsage) -> LocalUsage:
+    """The usage to go on from. A run that never closed it was killed, and leaves a gap."""
+    if usage.open_at is None:
+        return usage
+    gap = (
+        f"A run was killed. What it used after its last measurement, at {usage.open_at}, "
+        "is missing from this bill."
+    )
+    return usage.model_copy(update={"open_at": None, "gaps": (*usage.gaps, gap)})
+
+
+def local_bill(usage: LocalUsage, book: PriceBook) -> Bill:
+    """Measured use at the prices of Fargate and S3. A DELETE is free."""
+    core_seconds = Fraction(usage.core_milliseconds, 1000)
+    lines = [
+        book.price("fargate-vcpu-hour").line("CPU", core_seconds),
+        book.price("fargate-gb-hour").line("Memory", usage.memory_byte_seconds),
+        book.price("s3-put-1000").line("Store requests: PUT, LIST", usage.puts + usage.lists),
+        book.price("s3-get-1000").line("Store requests: GET", usage.gets),
+    ]
+    notes = list(usage.gaps)
+    if usage.open_at is not None:
+        notes.append(
+            f"The run had not ended at {usage.open_at}: it is still going, or was killed. "
+            "What it used after that is missing from this bill."
+        )
+    return Bill.of(book.used, lines, notes)
