@@ -1,0 +1,198 @@
+"""The one adapter of the kubernetes client. Objects are plain JSON, and every call has a timeout.
+
+The client supplies configuration, credentials and connections. Its typed models are left
+unloaded: they take seconds to import, and cannot describe a custom resource anyway.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import urllib3
+import yaml
+from kubernetes import config
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from fedfare_core.cluster.kinds import Kind, Object
+from fedfare_core.errors import FedfareError, InputError
+
+TIMEOUT_SECONDS = 30.0
+_PAGE_SIZE = 500
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class KubeError(FedfareError):
+    """The API server refused, with an HTTP `status`, or did not answer, with a status of 0."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kube:
+    """A connection to one API server, which threads may share. `namespace` is the default one."""
+
+    def __init__(self, configuration: Configuration, namespace: str) -> None:
+        configuration.keep_alive = True
+        configuration.connection_pool_maxsize = 32
+        self.namespace = namespace
+        self.server: str = configuration.host.rstrip("/")
+        self._configuration = configuration
+        self._pool: urllib3.PoolManager = RESTClientObject(configuration).pool_manager
+
+    @classmethod
+    def connect(cls, kubeconfig: Path | None = None, context: str | None = None) -> Self:
+        """By this kubeconfig, else KUBECONFIG or ~/.kube/config, else the pod's own account."""
+        files = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+        configuration = Configuration()
+        if not any(Path(file).expanduser().is_file() for file in files.split(os.pathsep)):
+            if kubeconfig or not _OWN_NAMESPACE.exists():
+                raise InputError(
+                    f"There is no kubeconfig at {files}. Set KUBECONFIG to your cluster's."
+                )
+            config.load_incluster_config(configuration)
+            return cls(configuration, _OWN_NAMESPACE.read_text().strip())
+        try:
+            config.load_kube_config(files, context, configuration)
+            contexts, current = config.list_kube_config_contexts(files)
+        except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"Cannot use the kubeconfig {files}: {cause}") from None
+        chosen = next((each for each in contexts if each["name"] == context), current)
+        return cls(configuration, chosen["context"].get("namespace") or "default")
+
+    def get(self, kind: Kind, namespace: str | None, name: str) -> Object | None:
+        with _absence_allowed():
+            return self.call("GET", kind.path(namespace, name))
+        return None
+
+    def listing(
+        self, kind: Kind, namespace: str | None = None, *, labels: str = "", fields: str = ""
+    ) -> tuple[list[Object], str]:
+        """The objects that the selectors match, and the version from which to watch them."""
+        query = {"labelSelector": labels, "fieldSelector": fields, "limit": str(_PAGE_SIZE)}
+        objects = []
+        while True:
+            page = self.call("GET", kind.path(namespace), query=query)
+            objects += [_typed(kind, item) for item in page["items"] or ()]
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                return objects, page["metadata"]["resourceVersion"]
+
+    def list(
+        self, kind: Kind, namespace: str | None = None, *, labels: str = "", fields: str = ""
+    ) -> list[Object]:
+        return self.listing(kind, namespace, labels=labels, fields=fields)[0]
+
+    def create(self, kind: Kind, body: Object) -> Object:
+        path = kind.path(body.get("metadata", {}).get("namespace"))
+        return self.call("POST", path, _typed(kind, body))
+
+    def replace(self, kind: Kind, body: Object) -> Object:
+        """Refused with 409 if the body's resourceVersion is no longer the newest."""
+        return self.call("PUT", _path_of(kind, body), _typed(kind, body))
+
+    def apply(self, kind: Kind, body: Object, manager: str, subresource: str = "") -> Object:
+        """Server-side apply. A manager must always send all of its fields."""
+        return self.call(
+            "PATCH",
+            _path_of(kind, body, subresource),
+            _typed(kind, body),
+            query={"fieldManager": manager, "force": "true"},
+            content_type="application/apply-patch+yaml",
+        )
+
+    def patch(self, kind: Kind, namespace: str | None, name: str, change: Object) -> Object:
+        """A JSON merge patch. One that carries a resourceVersion may be refused with 409."""
+        path = kind.path(namespace, name)
+        return self.call("PATCH", path, change, content_type="application/merge-patch+json")
+
+    def delete(self, kind: Kind, namespace: str | None, name: str, **options: Any) -> None:
+        """Delete the object if it exists. `options` are the fields of DeleteOptions."""
+        with _absence_allowed():
+            self.call("DELETE", kind.path(namespace, name), options)
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        *,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> Object:
+        """Any call of the API. Raises KubeError."""
+        content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        headers = {"Accept": "application/json", "Content-Type": content_type}
+        with self.reaching():
+            response = self.send(method, with_query(path, query or {}), content, headers)
+            raise_if_refused(response)
+            answer: Object = json.loads(response.data)
+        return answer
+
+    def send(
+        self,
+        method: str,
+        target: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> urllib3.BaseHTTPResponse:
+        """One request with this user's credentials. The caller reads the answer, good or bad."""
+        token = self._configuration.auth_settings().get("BearerToken", {}).get("value")
+        return self._pool.urlopen(
+            method,
+            self.server + target,
+            body=body,
+            headers={**(headers or {}), **({"Authorization": token} if token else {})},
+            timeout=urllib3.Timeout(connect=10, read=timeout),
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        )
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Turns a failure of the connection into a KubeError."""
+        try:
+            yield
+        except (urllib3.exceptions.HTTPError, OSError, json.JSONDecodeError) as error:
+            cause = error.__cause__ or error
+            raise KubeError(0, f"Cannot reach the cluster at {self.server}: {cause}") from error
+
+
+def with_query(path: str, query: Mapping[str, str]) -> str:
+    encoded = urlencode({name: value for name, value in query.items() if value})
+    return f"{path}?{encoded}" if encoded else path
+
+
+def raise_if_refused(response: urllib3.BaseHTTPResponse) -> None:
+    if response.status < 300:
+        return
+    try:
+        message = str(json.loads(response.data)["message"])
+    except (ValueError, KeyError, TypeError):
+        message = response.data[:200].decode(errors="replace").strip()
+    raise KubeError(response.status, message or f"The cluster answered {response.status}.")
+
+
+@contextmanager
+def _absence_allowed() -> Iterator[None]:
+    try:
+        yield
+    except KubeError as error:
+        if error.status != 404:
+            raise
+
+
+def _typed(kind: Kind, body: Object) -> Object:
+    return {"apiVersion": kind.api_version, "kind": kind.name, **body}
+
+
+def _path_of(kind: Kind, body: Object, subresource: str = "") -> str:
+    return kind.path(body["metadata"].get("namespace"), body["metadata"]["name"], subresource)

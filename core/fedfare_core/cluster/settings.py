@@ -1,0 +1,57 @@
+"""The environment variables through which the operator tells a job's pods where everything is."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fedfare_core.cluster.names import AGGREGATOR_PORT, JobKey
+from fedfare_core.errors import InputError
+from fedfare_core.store.settings import StoreSettings, required
+
+JOB_FILE = "FEDFARE_JOB_FILE"
+JOB_NAMESPACE = "FEDFARE_JOB_NAMESPACE"
+JOB_NAME = "FEDFARE_JOB_NAME"
+JOB_UID = "FEDFARE_JOB_UID"
+REDIS_URL = "FEDFARE_REDIS_URL"
+CODE_DIR = "FEDFARE_CODE_DIR"
+CORES = "FEDFARE_CORES"
+CACHE = "FEDFARE_CACHE"
+PORT = "FEDFARE_PORT"
+RESUME_FROM_UID = "FEDFARE_RESUME_FROM_UID"
+
+
+@dataclass(frozen=True)
+class PodSettings:
+    key: JobKey
+    job_file: Path
+    store: StoreSettings
+    redis_url: str
+    code_folder: Path
+    """Where the file of `model.factory` is: a mounted ConfigMap, else the working directory."""
+    cores: int
+    port: int
+    resume_from_uid: str | None
+    """The UID of the FLJob that `resumeFrom` names, if that FLJob still exists."""
+
+    @classmethod
+    def from_variables(cls, variables: Mapping[str, str] = os.environ) -> Self:
+        names = (JOB_NAMESPACE, JOB_NAME, JOB_UID)
+        return cls(
+            key=JobKey(*(required(variables, name) for name in names)),
+            job_file=Path(required(variables, JOB_FILE)),
+            store=StoreSettings.from_variables(variables),
+            redis_url=required(variables, REDIS_URL),
+            code_folder=Path(variables.get(CODE_DIR) or Path.cwd()),
+            cores=_number(variables, CORES, 1),
+            port=_number(variables, PORT, AGGREGATOR_PORT),
+            resume_from_uid=variables.get(RESUME_FROM_UID) or None,
+        )
+
+
+def _number(variables: Mapping[str, str], name: str, default: int) -> int:
+    text = variables.get(name) or str(default)
+    if not text.isdecimal() or int(text) < 1:
+        raise InputError(f"{name} is {text!r}, and should be a whole number from 1.")
+    return int(text)

@@ -1,0 +1,200 @@
+"""A store under a prefix of an S3 bucket."""
+
+import copy
+import io
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import urllib3
+from minio import Minio, S3Error
+from minio.error import InvalidResponseError, ServerError
+
+from fedfare_core.errors import InputError
+from fedfare_core.store.base import MissingKeyError, Requests, StoreError
+from fedfare_core.store.counting import CountingPool, Send, Traffic
+from fedfare_core.store.settings import StoreSettings
+
+T = TypeVar("T")
+
+_WAITS_SECONDS = (0.2, 0.6, 1.8)
+_LARGEST_PART = 5 * 2**30
+_FILE_PART = 64 * 2**20
+_DENIALS = (
+    *("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"),
+    *("NoSuchBucket", "PermanentRedirect", "AuthorizationHeaderMalformed"),
+)
+
+
+class StoreDeniedError(StoreError):
+    """The store does not know this bucket or these credentials, or they do not reach the key."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    etag: str
+    modified: datetime
+
+
+class S3Store:
+    """Each put, get and delete is one request, sent at most four times if the store is failing.
+
+    Threads may share one. A forked process must make its own.
+    """
+
+    def __init__(self, settings: StoreSettings, prefix: str = "", send: Send | None = None) -> None:
+        self.settings = settings
+        self.prefix = prefix
+        self._pool = CountingPool(send)
+        self._client = connect(settings, self._pool)
+        self.requests: Requests = self._pool.requests
+
+    def __str__(self) -> str:
+        return self.address("")
+
+    def address(self, key: str) -> str:
+        return f"s3://{self.settings.bucket}/{self.prefix}{key}"
+
+    def under(self, prefix: str) -> "S3Store":
+        """Another prefix of the bucket, with the same connections and the same counts."""
+        other = copy.copy(self)
+        other.prefix = prefix
+        return other
+
+    def traffic(self) -> Traffic:
+        return self._pool.traffic()
+
+    def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
+        def write(bucket: str, name: str) -> None:
+            stream = io.BytesIO(content)
+            self._client.put_object(bucket, name, stream, len(content), part_size=_LARGEST_PART)
+
+        self._attempt("write", key, write)
+
+    def get(self, key: str) -> bytes:
+        return self._read(key, lambda response: response.read())
+
+    def list(self, prefix: str) -> list[str]:
+        return [entry.key for entry in self.entries(prefix)]
+
+    def delete(self, *keys: str) -> None:
+        # One DELETE a key is free, where S3 bills the POST that removes many.
+        for key in keys:
+            self._attempt("remove", key, self._client.remove_object)
+
+    def entries(self, prefix: str) -> "Entries":
+        """Every object whose key starts with the prefix, sorted."""
+
+        def read(bucket: str, name: str) -> Entries:
+            return [
+                Entry(key[len(self.prefix) :], each.size or 0, each.etag or "", each.last_modified)
+                for each in self._client.list_objects(bucket, name, recursive=True)
+                if (key := each.object_name) and each.last_modified and not key.endswith("/")
+            ]
+
+        return sorted(self._attempt("list", prefix, read), key=lambda entry: entry.key)
+
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """Each key and its bytes, a page at a time, for a listing too long to hold or repeat."""
+        bucket, name = self.settings.bucket, self.prefix + prefix
+        try:
+            for each in self._client.list_objects(bucket, name, recursive=True):
+                yield (each.object_name or "")[len(self.prefix) :], each.size or 0
+        except _FAILURES as error:
+            raise _explained(error, "list", self.address(prefix), self.settings) from error
+
+    def upload(self, key: str, path: Path) -> None:
+        """Store a file of any size, in parts if it is large."""
+
+        def write(bucket: str, name: str) -> None:
+            self._client.fput_object(
+                bucket, name, str(path), part_size=_FILE_PART, num_parallel_uploads=1
+            )
+
+        self._attempt("write", key, write)
+
+    def download(self, key: str, path: Path) -> None:
+        """Save an object of any size. The file appears whole or not at all."""
+        unfinished = path.with_name(f".{path.name}.unfinished")
+
+        def save(response: urllib3.BaseHTTPResponse) -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with unfinished.open("wb") as file:
+                    shutil.copyfileobj(response, file, 2**20)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+        self._read(key, save)
+
+    def _read(self, key: str, consume: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
+        def read(bucket: str, name: str) -> T:
+            response = self._client.get_object(bucket, name)
+            try:
+                return consume(response)
+            finally:
+                response.close()
+                response.release_conn()
+
+        return self._attempt("read", key, read)
+
+    def _attempt(self, action: str, key: str, call: Callable[[str, str], T]) -> T:
+        waits = iter(_WAITS_SECONDS)
+        while True:
+            try:
+                return call(self.settings.bucket, self.prefix + key)
+            except _FAILURES as error:
+                wait = next(waits, None) if _may_pass(error) else None
+                if wait is None:
+                    raise _explained(error, action, self.address(key), self.settings) from error
+            time.sleep(wait)
+
+
+Entries = list[Entry]
+_FAILURES = (S3Error, ServerError, InvalidResponseError, urllib3.exceptions.HTTPError, OSError)
+
+
+def connect(settings: StoreSettings, pool: urllib3.PoolManager | None = None) -> Minio:
+    """The library's own client, for what a store does not do, such as making the bucket."""
+    url = urlsplit(settings.endpoint)
+    try:
+        if url.scheme not in ("http", "https") or url.path.strip("/"):
+            raise ValueError("write it as https://HOST or http://HOST:PORT")
+        return Minio(
+            url.netloc,
+            settings.access_key or None,
+            settings.secret_key,
+            settings.session_token,
+            secure=url.scheme == "https",
+            region=settings.region,
+            http_client=pool or CountingPool(),
+        )
+    except ValueError as error:
+        raise InputError(f"The store's endpoint {settings.endpoint} is wrong: {error}.") from None
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, S3Error):
+        return error.response.status in (429, 500, 502, 503, 504)
+    return not isinstance(error, OSError | urllib3.exceptions.SSLError)
+
+
+def _explained(error: Exception, action: str, address: str, settings: StoreSettings) -> StoreError:
+    if isinstance(error, S3Error):
+        if error.code == "NoSuchKey":
+            return MissingKeyError(f"{address} does not exist.")
+        kind = StoreDeniedError if error.code in _DENIALS else StoreError
+        cause = (error.message or "").rstrip(".")
+        return kind(f"Cannot {action} {address}: {cause} ({error.code}).")
+    if isinstance(error, OSError):
+        return StoreError(f"Cannot {action} {address}: {error}.")
+    cause = str(error.__cause__ or error)[:300]
+    return StoreError(f"Cannot {action} {address}: {settings.endpoint} is failing: {cause}.")
