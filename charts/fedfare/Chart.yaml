@@ -1,0 +1,7 @@
+apiVersion: v2
+name: fedfare
+description: Runs federated learning jobs on Kubernetes, and bills them at AWS prices.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"

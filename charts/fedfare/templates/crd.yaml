@@ -1,0 +1,4 @@
+{{- /* Not under crds/, which Helm never upgrades. */}}
+{{- if .Values.crd.install }}
+{{ .Files.Get "generated/crd.yaml" }}
+{{- end }}

@@ -1,0 +1,20 @@
+{{- if not .Values.existingSecret }}
+{{- $given := .Values.credentials }}
+{{- if and .Values.store.externalEndpoint (not (and $given.storeAccessKey $given.storeSecretKey)) }}
+{{- fail "An external store needs credentials.storeAccessKey and credentials.storeSecretKey, or existingSecret." }}
+{{- end }}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "fedfare.secretName" .)).data | default dict }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "fedfare.metadata" (list . "credentials") | nindent 2 }}
+data:
+  {{- range list "storeAccessKey" "storeSecretKey" "redisPassword" "auditToken" "billingKey" }}
+  {{- $value := get $given . }}
+  {{- /* An external Redis may have no password. */}}
+  {{- if not (and (eq . "redisPassword") $.Values.redis.externalURL) }}
+  {{- $value = $value | default (get $kept . | b64dec) | default (randAlphaNum 32) }}
+  {{- end }}
+  {{ . }}: {{ b64enc $value | quote }}
+  {{- end }}
+{{- end }}

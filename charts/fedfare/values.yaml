@@ -1,0 +1,86 @@
+# No registry holds these images. `make kind` builds them and loads them into the cluster;
+# for another cluster, push them to a registry of yours and name them here.
+images:
+  # The operator, billing, and each job's aggregator.
+  control: localhost/fedfare/control:0.1.0
+  worker: localhost/fedfare/worker:0.1.0
+  redis: localhost/fedfare/redis:7
+  minio: localhost/fedfare/minio:2025-01-20
+  pullPolicy: IfNotPresent
+  # Names of Secrets, for the chart's own pods. A job's pods take their namespace's default.
+  pullSecrets: []
+
+# Serve jobs in this namespace alone, with Roles and no ClusterRole. Empty serves every namespace.
+watchNamespace: ""
+
+crd:
+  # Turn off where another release, or an administrator, has installed it.
+  install: true
+
+# A Secret of yours with the keys storeAccessKey, storeSecretKey, redisPassword, auditToken and
+# billingKey. Without one the chart makes its own, and keeps its values through upgrades.
+existingSecret: ""
+# For the chart's own Secret. What is empty is made at random, so give these for external servers.
+credentials:
+  storeAccessKey: ""
+  storeSecretKey: ""
+  redisPassword: ""
+
+operator:
+  # One leads, and the others stand by.
+  replicas: 1
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+jobs:
+  # For each resource that a job's own `resources` does not mention.
+  workerRequests: {cpu: 500m, memory: 768Mi}
+  aggregatorRequests: {cpu: 100m, memory: 256Mi}
+  # A running job that has made no progress for this long shows as Stalled.
+  stalledAfterSeconds: 300
+
+store:
+  bucket: fedfare
+  region: us-east-1
+  # The URL of an S3 store of yours. Empty runs MinIO.
+  externalEndpoint: ""
+  # Make a store user for each job and namespace, which needs MinIO's admin API. With false,
+  # every namespace is given the chart's own key.
+  ownUsers: true
+  # Who may reach the chart's MinIO through the API server, as the CLI does. MinIO still asks
+  # for its own credentials.
+  proxyUsers:
+    - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
+  storage: {size: 20Gi, className: ""}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+redis:
+  # The URL of a Redis of yours, 7 or later, without its password. Empty runs one.
+  externalURL: ""
+  # Make a Redis user for each job, which needs the ACL command. With false, every job is given
+  # the chart's own password.
+  ownUsers: true
+  storage: {size: 1Gi, className: ""}
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+
+# For the chart's own pods.
+nodeSelector: {}
+tolerations: []
+
+billing:
+  enabled: false
+  prices: us-east-1
+  # The text of a price book of your own: --set-file billing.priceBook=FILE.
+  priceBook: ""
+  # fargate, or an EC2 instance type.
+  podsAs: fargate
+  # Set to false for an external store that has no audit webhook.
+  auditWebhook: true
+  # The RBAC subjects who may read every bill.
+  readers: []
+  storage: {size: 5Gi, className: ""}
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
