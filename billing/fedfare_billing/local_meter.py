@@ -41,6 +41,7 @@ class LocalMeter:
         local_bill(self._earlier, self._book)  # refuses a book that lacks a price, before any work
         self._store = FolderStore(folder)
         self._clock = clock
+        self._started_at = _now()
         self._processes = Processes(clock())
         self._counted: Counter[str] = Counter()
         self._counters: list[Mapping[Any, int]] = [self._counted]
@@ -83,7 +84,7 @@ class LocalMeter:
         """Every request so far, and CPU and memory up to the last measurement. It does no I/O."""
         return local_bill(self._usage(), self._book)
 
-    def _usage(self, open_at: str | None = None) -> LocalUsage:
+    def _usage(self) -> LocalUsage:
         def count(kind: str) -> int:
             return sum(counter.get(kind, 0) for counter in self._counters)
 
@@ -95,7 +96,6 @@ class LocalMeter:
             gets=earlier.gets + count("get"),
             lists=earlier.lists + count("list"),
             deletes=earlier.deletes + count("delete"),
-            open_at=open_at,
             gaps=earlier.gaps,
         )
 
@@ -108,8 +108,8 @@ class LocalMeter:
             return LocalUsage(gaps=(_LOST,))
 
     def _save(self) -> None:
-        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        usage = self._usage(open_at=None if self._ended.is_set() else now)
+        times = {"started_at": self._earlier.started_at or self._started_at, "measured_at": _now()}
+        usage = self._usage().model_copy(update=times | {"open": not self._ended.is_set()})
         self._store.put(USAGE_FILE, usage.to_json())
         self._store.put(BILL_FILE, local_bill(usage, self._book).to_json())
 
@@ -122,3 +122,7 @@ class LocalMeter:
                 # The last save reports a lasting fault, in the caller's thread.
                 with suppress(StoreError):
                     self._save()
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)

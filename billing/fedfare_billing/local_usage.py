@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from pydantic import NonNegativeInt
+from pydantic import AwareDatetime, NonNegativeInt
 
 from fedfare_billing.bill import Bill
 from fedfare_billing.prices import PriceBook
@@ -12,7 +12,7 @@ USAGE_FILE = "usage.json"
 
 
 class LocalUsage(Document):
-    """`open_at` is the time of the last measurement of a run that has not ended."""
+    """Times are UTC. `open` says that the run had not ended at its last measurement."""
 
     core_milliseconds: NonNegativeInt = 0
     memory_byte_seconds: NonNegativeInt = 0
@@ -20,19 +20,21 @@ class LocalUsage(Document):
     gets: NonNegativeInt = 0
     lists: NonNegativeInt = 0
     deletes: NonNegativeInt = 0
-    open_at: str | None = None
+    started_at: AwareDatetime | None = None
+    measured_at: AwareDatetime | None = None
+    open: bool = False
     gaps: tuple[str, ...] = ()
 
 
 def resumed(usage: LocalUsage) -> LocalUsage:
     """The usage to go on from. A run that never closed it was killed, and leaves a gap."""
-    if usage.open_at is None:
+    if not usage.open:
         return usage
     gap = (
-        f"A run was killed. What it used after its last measurement, at {usage.open_at}, "
+        f"A run was killed. What it used after its last measurement, at {_when(usage)}, "
         "is missing from this bill."
     )
-    return usage.model_copy(update={"open_at": None, "gaps": (*usage.gaps, gap)})
+    return usage.model_copy(update={"open": False, "gaps": (*usage.gaps, gap)})
 
 
 def local_bill(usage: LocalUsage, book: PriceBook) -> Bill:
@@ -45,9 +47,13 @@ def local_bill(usage: LocalUsage, book: PriceBook) -> Bill:
         book.price("s3-get-1000").line("Store requests: GET", usage.gets),
     ]
     notes = list(usage.gaps)
-    if usage.open_at is not None:
+    if usage.open:
         notes.append(
-            f"The run had not ended at {usage.open_at}: it is still going, or was killed. "
+            f"The run had not ended at {_when(usage)}: it is still going, or was killed. "
             "What it used after that is missing from this bill."
         )
     return Bill.of(book.used, lines, notes)
+
+
+def _when(usage: LocalUsage) -> str:
+    return f"{usage.measured_at:%Y-%m-%d %H:%M:%S} UTC" if usage.measured_at else "an unknown time"
