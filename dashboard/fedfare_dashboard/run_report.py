@@ -1,0 +1,84 @@
+"""`report.html`: a run's curves, its partition, its bill and its forecast."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedfare_billing.bill import Bill
+from fedfare_billing.forecast import Inputs
+from fedfare_billing.prices import DEFAULT_BOOK, built_in_books
+from fedfare_core import outputs
+from fedfare_core.documents import Document
+from fedfare_core.errors import InputError
+from fedfare_core.outputs import PartitionSummary, Result, RoundRecord
+from fedfare_core.spec import FLJob, parse_job
+from fedfare_core.spec.yaml_text import parse_yaml
+from fedfare_core.store import MissingKeyError, Store
+from fedfare_dashboard.forecast_report import forecast_section
+from fedfare_dashboard.page import render
+from fedfare_dashboard.run_charts import curves, partition_chart
+
+D = TypeVar("D", bound=Document)
+
+
+def run_report(store: Store, folder: Path = Path(), *, read_price_files: bool = True) -> str:
+    """The page of the run whose files are in `store`. It needs `job.yaml` and `result.json`.
+
+    A price book that the job's forecast names by a relative path starts at `folder`. A caller
+    that must not open files for the job's author turns `read_price_files` off.
+    """
+    manifest = store.get(outputs.JOB_FILE).decode(errors="replace")
+    job = _job(manifest, f"{store}/{outputs.JOB_FILE}")
+    result = Result.from_json(store.get(outputs.RESULT_FILE), f"{store}/{outputs.RESULT_FILE}")
+    lines = (_optional(store, outputs.ROUNDS_FILE) or b"").splitlines(keepends=True)
+    records = list(outputs.read_rounds(lines, f"{store}/{outputs.ROUNDS_FILE}"))
+    partition = _document(store, outputs.PARTITION_FILE, PartitionSummary)
+    return render(
+        "run.html",
+        job=job,
+        manifest=manifest,
+        result=result,
+        seconds=sum(record.seconds for record in records),
+        bytes_down=sum(record.bytes_down for record in records),
+        bytes_up=sum(record.bytes_up for record in records),
+        round_notes=[f"Round {record.round:,}: {record.note}" for record in records if record.note],
+        curves=curves(job, records),
+        partition=partition,
+        partition_chart=partition and partition_chart(partition),
+        bill=_document(store, outputs.BILL_FILE, Bill),
+        **_forecast(job, result, records, folder, read_price_files),
+    )
+
+
+def _forecast(
+    job: FLJob, result: Result, records: Sequence[RoundRecord], folder: Path, read_files: bool
+) -> dict[str, Any]:
+    if job.spec.forecast is None:
+        return {}
+    if not read_files and (job.spec.forecast.prices or DEFAULT_BOOK) not in built_in_books():
+        return {"no_forecast": "its price book is a file. `fedfare forecast` can read it."}
+    # An unfinished run says nothing about how many rounds training takes.
+    measured = records if result.state == "Complete" else ()
+    try:
+        return forecast_section(Inputs.of({}, job, result.model_bytes, measured, folder))
+    except InputError as error:  # the curves and the bill are still worth a page
+        return {"no_forecast": str(error)}
+
+
+def _job(manifest: str, origin: str) -> FLJob:
+    documents = parse_yaml(manifest, origin)
+    if len(documents) != 1 or not isinstance(documents[0].value, dict):
+        raise InputError(f"{origin} is damaged: it should hold one FLJob.")
+    return parse_job(documents[0].value, origin)
+
+
+def _document(store: Store, key: str, kind: type[D]) -> D | None:
+    content = _optional(store, key)
+    return None if content is None else kind.from_json(content, f"{store}/{key}")
+
+
+def _optional(store: Store, key: str) -> bytes | None:
+    try:
+        return store.get(key)
+    except MissingKeyError:
+        return None

@@ -1,0 +1,80 @@
+"""Places values along an axis, and picks its round ticks."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from fedfare_core.quantities import count_text
+
+_MOST_INTERVALS = 5  # so that labels stay apart on a phone
+
+
+def number_tick(value: float) -> str:
+    if 0 < abs(value) < 1e-4 or abs(value) >= 1e12:
+        return f"{value:.3g}"
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= max(size, 1e4):
+            return f"{value / size:g}{suffix}"
+    return count_text(value) if abs(value) >= 1000 else f"{value:g}"
+
+
+def dollar_tick(value: float) -> str:
+    return f"${value:.2f}" if value % 1 and round(value, 2) == value else f"${number_tick(value)}"
+
+
+def percent_tick(value: float) -> str:
+    return f"{value * 100:g}%"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A linear axis starts at zero. A `log` one falls back to that if a value is not positive."""
+
+    label: str
+    tick: Callable[[float], str] = number_tick
+    log: bool = False
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Scale:
+    label: str
+    low: float
+    high: float
+    log: bool
+    ticks: list[tuple[float, str]]
+
+    def percent(self, value: float) -> float:
+        """How far along the axis a value lies."""
+        if self.log:
+            return round(100 * math.log(value / self.low) / math.log(self.high / self.low), 2)
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
+
+
+def fit(axis: Axis, values: Iterable[float]) -> Scale:
+    """The scale that holds these finite values between two of its ticks."""
+    given = list(values) or [0.0]
+    log = axis.log and min(given) > 0
+    if log:
+        ticks = _log_ticks(min(given), max(given))
+    else:
+        ticks = _linear_ticks(min(*given, 0), max(*given, 0), axis.whole)
+    label = f"{axis.label} (log scale)" if log else axis.label
+    return Scale(label, ticks[0], ticks[-1], log, [(tick, axis.tick(tick)) for tick in ticks])
+
+
+def _linear_ticks(low: float, high: float, whole: bool) -> list[float]:
+    if high - low < 1e-300:
+        return [0, 1]
+    least = max((high - low) / _MOST_INTERVALS, 1 if whole else 0)
+    power = 10.0 ** math.floor(math.log10(least))
+    step = next(power * times for times in (1, 2, 5, 10) if power * times >= least * (1 - 1e-9))
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    return [float(f"{index * step:.12g}") for index in range(first, last + 1)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    first = math.floor(math.log10(low))
+    last = max(math.ceil(math.log10(high)), first + 1)
+    step = math.ceil((last - first) / _MOST_INTERVALS)
+    return [float(f"1e{min(power, 308)}") for power in range(first, last + step, step)]
