@@ -6,6 +6,7 @@ from fedfare_core.data.dataset import Dataset, DatasetInfo, Part
 from fedfare_core.data.locator import LocalLocator, Locator
 from fedfare_core.data.partitions.base import Partition
 from fedfare_core.data.preparing import prepare
+from fedfare_core.data.sources.download import named_folder
 
 __all__ = [
     "Dataset",
@@ -17,6 +18,7 @@ __all__ = [
     "cache_folder",
     "cohort_size",
     "make_partition",
+    "named_folder",
     "prepare",
     "resolve_clients",
     "summarise",

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfare_core.data import limits
 from fedfare_core.data.dataset import CLIENT_NAMES_FILE, INFO_FILE, OWNERS_FILE, DatasetInfo
 from fedfare_core.data.encoding import Encoding
 from fedfare_core.data.holdout import hold_out
 from fedfare_core.data.labels import class_names, encode_labels, fit_label
-from fedfare_core.data.limits import MAX_ARRAY_BYTES, check_size
 from fedfare_core.data.samples import Indices, Samples, Source, Take
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import ENCODING_FILE
@@ -44,29 +44,34 @@ def build(source: Source, data: Data, seed: int, folder: Path) -> DatasetInfo:
         )
     train_x, test_x = train.features.encoder(inputs), test.features.encoder(inputs)
     first = train_x(train_rows[:1])
-    check_size(data.source, first.nbytes * max(len(train_rows), len(test_rows)), MAX_ARRAY_BYTES)
+    size = first.nbytes * max(len(train_rows), len(test_rows))
+    limits.check_size(data.source, size, limits.MAX_ARRAY_BYTES)
 
     writer = _Writer(folder)
-    writer.write(ENCODING_FILE, [Encoding(inputs=inputs, label=label).to_json()])
     writer.write("train-x.npy", _npy(train_x, train_rows))
     writer.write("test-x.npy", _npy(test_x, test_rows))
     writer.write_array("train-y.npy", train_y)
     writer.write_array("test-y.npy", test_y)
+    clients: list[str] = []
     if train.clients is not None:
-        names = train.clients.found_in(train_rows)
-        writer.write(CLIENT_NAMES_FILE, [json.dumps(names).encode()])
-        writer.write_array(OWNERS_FILE, train.clients.among(names)[train_rows])
+        clients = train.clients.found_in(train_rows)
+        writer.write_array(OWNERS_FILE, train.clients.among(clients)[train_rows])
+    outputs = len(label.classes) if label.classes else math.prod(train_y.shape[1:])
+    # Names stay out of the fingerprint: how a header or a category is spelt changes no result.
+    writer.digest.update(repr((outputs, label.scale)).encode())
     info = DatasetInfo(
         fingerprint=writer.digest.hexdigest(),
         task=data.task,
         sample_shape=inputs.shape,
-        outputs=len(label.classes) if label.classes else math.prod(train_y.shape[1:]),
+        outputs=outputs,
         classes=label.classes or [],
         label_scale=label.scale or 1.0,
         names_clients=train.clients is not None,
         held_out_fraction=fraction,
         integer_features=first.dtype.kind == "i",
     )
+    writer.write(CLIENT_NAMES_FILE, [json.dumps(clients).encode()])
+    writer.write(ENCODING_FILE, [Encoding(inputs=inputs, label=label).to_json()])
     writer.write(INFO_FILE, [info.to_json()])
     return info
 

@@ -39,25 +39,28 @@ def workshop(entry: Path) -> Iterator[Path]:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
+        failed = Path(error.filename or folder)
+        if not (failed.is_relative_to(entry.parent) or entry.is_relative_to(failed)):
+            raise  # The fault lies with what the builder reads.
         raise FedfareError(
             f"Cannot write to the cache in {entry.parent}: {error.strerror or error}. "
             "Make room there, or set FEDFARE_CACHE to another folder."
         ) from None
 
 
-def stamp(files: list[Path]) -> str:
+def stamp(files: list[Path], root: Path) -> str:
     """Text that changes when the files do: their content if that is quick, else sizes and times."""
     stats = [file.stat() for file in files]
     small = len(files) <= _HASHED_FILES and sum(s.st_size for s in stats) <= _HASHED_BYTES
     digest = hashlib.sha256()
     for file, stat in zip(files, stats, strict=True):
         if small:
-            digest.update(repr((file.parts[-2:], file_hash(file))).encode())
+            digest.update(repr((file.relative_to(root), _file_hash(file))).encode())
         else:
             digest.update(repr((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     return digest.hexdigest()
 
 
-def file_hash(file: Path) -> str:
+def _file_hash(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfare_core.data import limits
 from fedfare_core.data.encoding import Label
-from fedfare_core.data.limits import MAX_CLASSES
-from fedfare_core.data.samples import Indices, Names, Samples
+from fedfare_core.data.headers import declared_for
+from fedfare_core.data.samples import FLOAT32_MAX, Indices, Names, Samples
 from fedfare_core.errors import InputError
 from fedfare_core.spec.data import Data, DataSchema, Scaling
 
@@ -19,7 +20,7 @@ def fit_label(samples: Samples, rows: Indices, data: Data, *, standardise: bool)
     """What is declared, else what these rows call for."""
     declared, name = data.declared or DataSchema(), samples.label_name
     if data.task == "regression":
-        scaling = (declared.scaling or {}).get(name)
+        scaling = declared_for(name, declared.scaling)
         if scaling is None:
             scaling = fit_scaling(_numbers(samples)[rows]) if standardise else Scaling()
         return Label(name=name, mean=scaling.mean, scale=scaling.scale)
@@ -34,11 +35,7 @@ def fit_label(samples: Samples, rows: Indices, data: Data, *, standardise: bool)
             f"{samples.place_of_label(int(rows[0]))}: every training row has this label, "
             f"{classes[0]!r}. A classification needs two classes or more."
         )
-    if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"{samples.place_of_label(0)}: the labels have {len(classes):,} values, and the limit "
-            f"is {MAX_CLASSES:,} classes. For a quantity, set data.task to regression."
-        )
+    limits.check_count(data.source, len(classes), limits.MAX_CLASSES, "classes")
     return Label(name=name, classes=classes)
 
 
@@ -79,7 +76,7 @@ def _highest_class(samples: Samples, rows: Indices) -> int:
     labels = _whole_numbers(samples)
     found = np.unique(labels[rows])
     leaps = np.diff(found, prepend=0) > max(len(found), 10)
-    wrong = (found < 0) | leaps | (found >= MAX_CLASSES)
+    wrong = (found < 0) | leaps | (found >= limits.MAX_CLASSES)
     if wrong.any():
         value = found[np.argmax(wrong)]
         raise InputError(
@@ -112,10 +109,11 @@ def _numbers(samples: Samples) -> NDArray[np.float64]:
             "Set data.task to classification."
         )
     labels = samples.labels.astype(np.float64)
-    finite = np.isfinite(labels).reshape(len(labels), -1).all(axis=1)
+    finite = (np.abs(labels) <= FLOAT32_MAX).reshape(len(labels), -1).all(axis=1)
     if not finite.all():
         row = int(np.argmin(finite))
         raise InputError(
-            f"{samples.place_of_label(row)}: the label is {labels[row]}. Correct or remove the row."
+            f"{samples.place_of_label(row)}: the label {labels[row]} is not a finite float32. "
+            "Correct or remove the row."
         )
     return labels

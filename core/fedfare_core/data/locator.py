@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fedfare_core.data.cache import cache_folder
+from fedfare_core.data.sources.idx import idx_files
 from fedfare_core.errors import InputError, did_you_mean
 from fedfare_core.spec.data import NAMED_SETS
 
@@ -43,13 +44,13 @@ class LocalLocator:
             raise InputError(f"{field}: cannot look for {reference}: {error}.") from None
 
     def find_named(self, name: str) -> Path | None:
-        shared = os.environ.get("FEDFARE_DATA")
-        folder = Path(shared).expanduser() / name if shared else None
-        return folder if folder and folder.is_dir() else None
+        places = [self._base, Path(os.environ.get("FEDFARE_DATA") or self._base).expanduser()]
+        folders = (place / name for place in places)
+        return next((folder for folder in folders if folder.is_dir() and idx_files(folder)), None)
 
 
 def _fetch(address: str, field: str) -> Path:
-    from fedfare_core.store.s3 import fetch_address
+    from fedfare_core.store.fetch import fetch_address
 
     into = cache_folder() / "fetched" / hashlib.sha256(address.encode()).hexdigest()[:32]
     try:

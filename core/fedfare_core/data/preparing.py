@@ -8,15 +8,24 @@ from fedfare_core.data.building import build
 from fedfare_core.data.cache import cache_folder, stamp, workshop
 from fedfare_core.data.dataset import Dataset
 from fedfare_core.data.locator import Locator
-from fedfare_core.data.sources.finding import find_sources
+from fedfare_core.data.sources.reading import Files
 from fedfare_core.errors import InputError
 from fedfare_core.spec.data import Data
 
 
 def prepare(data: Data, seed: int, locator: Locator) -> Dataset:
     """The data of a job, from the cache if neither its files nor its `data` section changed."""
-    sources = find_sources(data, locator)
-    recipe = (_own_code(), sources.stamp(), data.model_dump_json())
+    try:
+        return _prepare(Files.find(data, locator), seed)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or data.source}: {error.strerror or error}. "
+            "Check that it is there and that you may read it."
+        ) from None
+
+
+def _prepare(files: Files, seed: int) -> Dataset:
+    recipe = (_own_code(), files.stamp(), files.data.model_dump_json())
     key = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     # The seed matters only where rows are held out, which shows once the source is read.
     for_any_seed = cache_folder() / "prepared" / key
@@ -28,7 +37,7 @@ def prepare(data: Data, seed: int, locator: Locator) -> Dataset:
             return dataset
         built = scratch / "built"
         built.mkdir()
-        info = build(sources.read(scratch), data, seed, built)
+        info = build(files.read(scratch), files.data, seed, built)
         entry = for_any_seed if info.held_out_fraction is None else for_this_seed
         shutil.rmtree(entry, ignore_errors=True)  # A damaged entry.
         built.rename(entry)
@@ -46,4 +55,5 @@ def _cached(*entries: Path) -> Dataset | None:
 
 def _own_code() -> str:
     """Another release may read the same file differently, so it does not share entries."""
-    return stamp(sorted(Path(__file__).parent.rglob("*.py")))
+    package = Path(__file__).parent
+    return stamp(sorted(package.rglob("*.py")), package)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,7 +14,8 @@ from fedfare_core.data.encoding import Inputs
 Indices = NDArray[np.int64]
 Take = Callable[[Indices], NDArray[Any]]
 
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?", re.ASCII)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,21 @@ class Source:
 
 
 def positions(names: Sequence[str], known: Sequence[str]) -> Indices:
-    position = {name: number for number, name in enumerate(known)}
-    return np.fromiter((position.get(name, -1) for name in names), np.int64, len(names))
+    """Where each name stands in `known`: as it is spelt, else in another spelling, else −1."""
+    exact = {name: number for number, name in enumerate(known)}
+    found = np.fromiter((exact.get(name, -1) for name in names), np.int64, len(names))
+    if (found < 0).any():
+        similar = {_meaning(name): number for name, number in exact.items()}
+        for missing in np.flatnonzero(found < 0).tolist():
+            found[missing] = similar.get(_meaning(names[missing]), -1)
+    return found
 
 
-def _numbers_first(name: str) -> tuple[float, str]:
-    return (float(name) if _NUMBER.fullmatch(name) else np.inf, name)
+def _meaning(name: str) -> Decimal | str:
+    """What 1 and 1.0 share, and Male and male."""
+    return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else name.casefold()
+
+
+def _numbers_first(name: str) -> tuple[bool, Decimal | str, str]:
+    meaning = _meaning(name)
+    return isinstance(meaning, str), meaning, name

@@ -1,8 +1,9 @@
 """The sections that say what the data is and which client holds each row."""
 
-from typing import Literal
+from collections import Counter
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedfare_core.spec.base import Section
 
@@ -29,6 +30,17 @@ class DataSchema(Section):
     scaling: dict[str, Scaling] | None = Field(
         None, description="For each number column of a table, and a regression's label."
     )
+
+    @model_validator(mode="after")
+    def _each_value_once(self) -> Self:
+        lists = {f"categories.{name}": values for name, values in (self.categories or {}).items()}
+        for field, values in (lists | ({"classes": self.classes} if self.classes else {})).items():
+            if not values:
+                raise ValueError(f"{field} is empty. List the values, or use data.ignore")
+            value, count = Counter(map(str, values)).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{field} lists {value!r} more than once. Remove one")
+        return self
 
 
 class Data(Section):
@@ -63,6 +75,12 @@ class Data(Section):
     task: Literal["classification", "regression"] = Field(
         "classification", description="Whether the label is a class or a number."
     )
+
+    @model_validator(mode="after")
+    def _no_classes_in_regression(self) -> Self:
+        if self.task == "regression" and self.declared and self.declared.classes:
+            raise ValueError("a regression has no classes. Remove schema.classes")
+        return self
 
 
 class Clients(Section):

@@ -90,6 +90,6 @@ def apportion(total: int, weights: NDArray[np.float64] | Indices) -> Indices:
     quotas = np.maximum(weights / weights.sum() * total - 1, 0)
     if total > len(weights):
         quotas *= (total - len(weights)) / quotas.sum()
-    shares = 1 + np.floor(quotas).astype(np.int64)
+    shares: Indices = 1 + np.floor(quotas).astype(np.int64)
     shares[np.argsort(-(quotas % 1), kind="stable")[: total - shares.sum()]] += 1
     return shares

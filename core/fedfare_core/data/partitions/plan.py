@@ -33,7 +33,8 @@ class Plan:
     @cached_property
     def concentration(self) -> NDArray[np.float64]:
         """α for each class if the classes are even; else in proportion, with the same sum."""
-        return min(self.alpha, 1e12) * (self.classes.sizes / self.classes.sizes.mean())
+        sizes = self.classes.sizes
+        return min(self.alpha, 1e12) * (sizes / float(sizes.mean()))
 
     @cached_property
     def clients_of_class(self) -> Indices:

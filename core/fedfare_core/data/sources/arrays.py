@@ -9,12 +9,10 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfare_core.data import limits
 from fedfare_core.data.encoding import Inputs
-from fedfare_core.data.limits import MAX_ARRAY_BYTES, check_size
-from fedfare_core.data.samples import Indices, Take
+from fedfare_core.data.samples import FLOAT32_MAX, Indices, Take
 from fedfare_core.errors import InputError
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,9 @@ def unpack(stream: IO[bytes], array: StoredArray, origin: str) -> StoredArray:
     if not array.shape or min(array.shape) <= 0 or array.dtype.itemsize == 0:
         raise InputError(f"{origin} holds no rows: its shape is {array.shape}. Save it again.")
     promised = math.prod(array.shape) * array.dtype.itemsize
-    check_size(origin, promised, MAX_ARRAY_BYTES)
+    limits.check_size(origin, promised, limits.MAX_ARRAY_BYTES)
+    limits.check_count(origin, array.shape[0], limits.MAX_ROWS, "rows")
+    limits.check_count(origin, math.prod(array.shape[1:]), limits.MAX_SAMPLE_VALUES, "values a row")
     with array.file.open("wb") as file:
         while chunk := stream.read(min(2**20, promised - file.tell())):
             file.write(chunk)
@@ -80,11 +80,11 @@ class ArrayFeatures:
         if x.dtype == np.uint8:
             return x
         if self.divide_by:
-            return (x / self.divide_by).astype(np.float32)
+            return np.divide(x, self.divide_by).astype(np.float32)
         if x.dtype.kind in "iu":
             return x.astype(np.int64)
         x = x.astype(np.float64 if x.dtype.itemsize >= 8 else np.float32, copy=False)
-        if not (usable := np.abs(x) <= _FLOAT32_MAX).all():
+        if not (usable := np.abs(x) <= FLOAT32_MAX).all():
             row = int(rows[np.argwhere(~usable)[0][0]])
             raise InputError(
                 f"{self.place(row)} holds {x[~usable][0]}, which is not a finite float32. "

@@ -1,37 +1,54 @@
-from dataclasses import dataclass, replace
-from pathlib import Path
+"""Which files a `data` section names, and which reader each needs."""
 
-from fedfare_core.data.cache import stamp
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
 from fedfare_core.data.locator import Locator
-from fedfare_core.data.samples import Names, Source
-from fedfare_core.data.sources.digits import read_digits
-from fedfare_core.data.sources.idx import idx_files, read_idx
-from fedfare_core.spec.data import Data
+from fedfare_core.data.sources.download import DOWNLOADS, named_folder
+from fedfare_core.data.sources.idx import idx_files
+from fedfare_core.data.sources.images import image_files
+from fedfare_core.errors import InputError
+
+Kind = Literal["digits", "idx", "npz", "images", "delimited", "parquet"]
+
+_BY_SUFFIX: dict[str, Kind] = {
+    ".npz": "npz",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "delimited"),
+}
+_KINDS = "an IDX folder, an .npz, CSV, TSV or Parquet file, or a folder of images by class"
 
 
 @dataclass(frozen=True)
-class Sources:
-    folder: Path | None
-    ids: Path | None
+class Found:
+    kind: Kind
+    path: Path
+    files: list[Path]  # Everything that reading it depends on.
 
-    def stamp(self) -> str:
-        return stamp(
-            (idx_files(self.folder) if self.folder else []) + ([self.ids] if self.ids else [])
+    @property
+    def is_table(self) -> bool:
+        return self.kind in ("delimited", "parquet")
+
+
+def find_source(reference: str, field: str, locator: Locator) -> Found:
+    if reference == "digits":
+        return Found("digits", Path(reference), [])
+    if reference in DOWNLOADS:
+        path = named_folder(reference, locator)
+    else:
+        path = locator.locate(reference, field)
+    if path.is_dir():
+        if files := idx_files(path):
+            return Found("idx", path, files)
+        if files := image_files(path):
+            return Found("images", path, files)
+        raise InputError(
+            f"{field}: {path} holds neither IDX files nor a folder of images for each class. "
+            "For a table or an .npz, name the file itself."
         )
-
-    def read(self, scratch: Path) -> Source:
-        source = read_idx(self.folder, scratch) if self.folder else read_digits()
-        if self.ids:
-            return replace(
-                source, main=replace(source.main, clients=Names.of(self.ids.read_text().split()))
-            )
-        return source
-
-
-def find_sources(data: Data, locator: Locator) -> Sources:
-    ids = locator.locate(data.client, "data.client") if data.client else None
-    if data.source == "digits":
-        return Sources(None, ids)
-    return Sources(
-        locator.find_named(data.source) or locator.locate(data.source, "data.source"), ids
-    )
+    kind = _BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if kind is None or not path.is_file():
+        raise InputError(f"{field}: {path} is no kind of data that Fedfare reads. Give {_KINDS}.")
+    return Found(kind, path, [path])

@@ -1,9 +1,7 @@
 """A folder of IDX files, the format of MNIST."""
 
-import gzip
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from fedfare_core.data.samples import Samples, Source
 from fedfare_core.data.sources.arrays import ArrayFeatures, StoredArray, unpack
+from fedfare_core.data.text import unpacked
 from fedfare_core.errors import InputError
 
 _NAME = re.compile(r"(?!\.)(.*?)(images|labels)[-._]idx\d[-._]?\w*(\.gz)?", re.IGNORECASE)
@@ -21,7 +20,7 @@ def idx_files(folder: Path) -> list[Path]:
     return sorted(f for f in folder.iterdir() if _NAME.fullmatch(f.name) and f.is_file())
 
 
-def pairs(folder: Path) -> dict[str, tuple[Path, Path]]:
+def _pairs(folder: Path) -> dict[str, tuple[Path, Path]]:
     """The files of images and of labels, for "train" and for "test" if each is there."""
     found: dict[tuple[str, str], Path] = {}
     for file in idx_files(folder):
@@ -36,22 +35,15 @@ def pairs(folder: Path) -> dict[str, tuple[Path, Path]]:
     for (part, content), file in found.items():
         other = "labels" if content == "images" else "images"
         if (part, other) not in found:
-            wanted = re.sub(r"images.idx\d", "labels-idx1", file.name)
-            wanted = re.sub(r"labels.idx\d", "images-idx3", wanted) if other == "images" else wanted
-            raise InputError(f"{folder} holds {file.name} without its {other}. Add {wanted}.")
+            raise InputError(
+                f"{folder} holds {file.name} but no file of {other} for it. Add that file."
+            )
     return {part: (found[part, "images"], found[part, "labels"]) for part, _ in found}
 
 
 def read_idx(folder: Path, scratch: Path) -> Source:
-    parts = {part: _samples(*files, scratch) for part, files in pairs(folder).items()}
+    parts = {part: _samples(*files, scratch) for part, files in _pairs(folder).items()}
     return Source(parts["train"], parts.get("test")) if "train" in parts else Source(parts["test"])
-
-
-def open_unpacked(file: Path) -> IO[bytes]:
-    # By content, because browsers unpack a download and keep its name.
-    with file.open("rb") as stream:
-        packed = stream.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(file)) if packed else file.open("rb")
 
 
 def _samples(images_file: Path, labels_file: Path, scratch: Path) -> Samples:
@@ -72,14 +64,12 @@ def _samples(images_file: Path, labels_file: Path, scratch: Path) -> Samples:
 
 
 def _array(file: Path, scratch: Path) -> StoredArray:
-    try:
-        with open_unpacked(file) as stream:
+    with unpacked(file) as stream:
+        try:
             shape, dtype = _header(stream, file)
-            return unpack(stream, StoredArray(scratch / file.name, shape, dtype), str(file))
-    except (EOFError, struct.error):
-        raise InputError(f"{file} is truncated. Copy or download it again.") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{file} is damaged: {error}. Copy or download it again.") from None
+        except struct.error:
+            raise EOFError from None
+        return unpack(stream, StoredArray(scratch / file.name, shape, dtype), str(file))
 
 
 def _header(stream: IO[bytes], file: Path) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -1,0 +1,107 @@
+"""An .npz file of `x`, `y` and optionally `client`, `x_test` and `y_test`. Nothing is unpickled."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfare_core.data.samples import Names, Samples, Source
+from fedfare_core.data.sources.arrays import ArrayFeatures, StoredArray, unpack
+from fedfare_core.data.text import tidy
+from fedfare_core.errors import InputError
+
+_ARRAYS = ("x", "y", "client", "x_test", "y_test")
+_OTHER_NAMES = {"x_train": "x", "y_train": "y", "clients": "client"}
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError)
+
+
+def read_npz(file: Path, scratch: Path) -> Source:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            arrays = {
+                name: _array(archive, member, scratch / name, f"{file}: {name}")
+                for name, member in _members(archive, file).items()
+            }
+    except _DAMAGE as error:
+        raise InputError(
+            f"{file} is truncated, damaged or no .npz file: {error}. Save it with numpy.savez."
+        ) from None
+    test = _samples(arrays, "x_test", "y_test", None, file) if "x_test" in arrays else None
+    return Source(_samples(arrays, "x", "y", "client" if "client" in arrays else None, file), test)
+
+
+def _members(archive: zipfile.ZipFile, file: Path) -> dict[str, str]:
+    found: dict[str, str] = {}
+    held = [member.removesuffix(".npy") for member in archive.namelist()]
+    for member, name in zip(archive.namelist(), held, strict=True):
+        known = _OTHER_NAMES.get(name.lower(), name.lower())
+        if known in _ARRAYS and found.setdefault(known, member) != member:
+            raise InputError(f"{file} holds both {found[known]} and {member}. Keep one of the two.")
+    tested = "x_test" in found or "y_test" in found
+    for name in ("x", "y", "x_test", "y_test") if tested else ("x", "y"):
+        if name not in found:
+            raise InputError(
+                f"{file} has no array named {name}; it holds {', '.join(held[:20]) or 'nothing'}. "
+                f"Save it with numpy.savez(file, {name}=…, …)."
+            )
+    return found
+
+
+def _array(archive: zipfile.ZipFile, member: str, into: Path, origin: str) -> StoredArray:
+    with archive.open(member) as stream:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(stream)
+        if dtype.kind not in ("biuf" if into.name.startswith("x") else "biufUS"):
+            held = "Python objects, which only pickle reads" if dtype.hasobject else dtype.name
+            raise InputError(
+                f"{origin} holds {held}. Save features as numbers, with .astype('float32'), "
+                "and labels or clients as numbers or with .astype(str)."
+            )
+        return unpack(stream, StoredArray(into, shape, dtype, "F" if fortran else "C"), origin)
+
+
+def _samples(
+    arrays: dict[str, StoredArray], x: str, y: str, client: str | None, file: Path
+) -> Samples:
+    rows = arrays[x].shape[0]
+
+    def column(name: str, *, flat: bool) -> NDArray[Any]:
+        values = arrays[name].take(slice(None))
+        if values.shape == (rows, 1):
+            values = values[:, 0]
+        if len(values) != rows or values.ndim > (1 if flat or values.dtype.kind in "US" else 2):
+            raise InputError(
+                f"{file}: {name} has the shape {arrays[name].shape}, and {x} has {rows:,} rows. "
+                f"Give {name} one value for each row."
+            )
+        return values
+
+    labels = column(y, flat=False)
+    return Samples(
+        ArrayFeatures(f"{file}: {x}", arrays[x].take, lambda row: f"{file}: {x}[{row}]"),
+        _names(labels, f"{file}: {y}") if labels.dtype.kind in "US" else labels,
+        "y",
+        lambda row: f"{file}: {y}[{row}]",
+        _names(column(client, flat=True), f"{file}: {client}") if client else None,
+    )
+
+
+def _names(values: NDArray[Any], origin: str) -> Names:
+    distinct, codes = np.unique(values, return_inverse=True)
+    texts = [_text(value) for value in distinct.tolist()]
+    if "" in texts:
+        row = int(np.argmax(codes == texts.index("")))
+        raise InputError(f"{origin}[{row}] is empty. Fill it in, or remove the row.")
+    merged = Names.of(texts)
+    return Names(merged.distinct, merged.codes[codes])
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(value).removesuffix(".0")
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    return tidy(text).strip()

@@ -1,0 +1,102 @@
+"""All the files of a `data` section, read into training rows and, if any are given, test rows."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from fedfare_core.data.cache import stamp
+from fedfare_core.data.headers import matches
+from fedfare_core.data.locator import Locator
+from fedfare_core.data.samples import Source
+from fedfare_core.data.sources.client_ids import read_client_ids
+from fedfare_core.data.sources.digits import read_digits
+from fedfare_core.data.sources.finding import Found, find_source
+from fedfare_core.data.sources.idx import read_idx
+from fedfare_core.data.sources.images import read_images
+from fedfare_core.data.sources.npz import read_npz
+from fedfare_core.errors import InputError
+from fedfare_core.spec.data import Data, DataSchema
+
+
+@dataclass(frozen=True)
+class Files:
+    data: Data
+    source: Found
+    test: Found | None
+    client_ids: Path | None
+
+    @classmethod
+    def find(cls, data: Data, locator: Locator) -> Self:
+        source = find_source(data.source, "data.source", locator)
+        test = find_source(data.test, "data.test", locator) if data.test else None
+        if test and test.is_table != source.is_table:
+            raise InputError(
+                f"data.test: one of {data.source} and {data.test} is a table, and the other is "
+                "not. Give the test rows the same form."
+            )
+        if source.is_table:
+            return cls(data, source, test, None)
+        _refuse_table_fields(data)
+        ids = locator.locate(data.client, "data.client") if data.client else None
+        if ids and not ids.is_file():
+            raise InputError(f"data.client: {ids} is not a file. Give one with an id a line.")
+        return cls(data, source, test, ids)
+
+    def stamp(self) -> str:
+        """Text that changes when any of the files does."""
+        found = [each for each in (self.source, self.test) if each]
+        stamps = [stamp(each.files, each.path) for each in found]
+        return repr([*stamps, self.client_ids and stamp([self.client_ids], self.client_ids)])
+
+    def read(self, scratch: Path) -> Source:
+        """Large arrays are unpacked into `scratch`, which must outlast the result."""
+        data = self.data
+        source = _read(self.source, data, scratch / "source", for_test=False)
+        main, test = source.main, source.test
+        if test and data.test_fraction is not None:
+            raise InputError(
+                f"data.testFraction: {data.source} has a test part of its own, so no rows are held "
+                "out. Remove it."
+            )
+        if self.test:
+            given = _read(self.test, data, scratch / "test", for_test=True)
+            test = given.test or given.main
+        if self.client_ids:
+            main = replace(main, clients=read_client_ids(self.client_ids, len(main), data.source))
+        return Source(main, test)
+
+
+def _read(found: Found, data: Data, scratch: Path, *, for_test: bool) -> Source:
+    scratch.mkdir()
+    match found.kind:
+        case "digits":
+            return read_digits()
+        case "idx":
+            return read_idx(found.path, scratch)
+        case "npz":
+            return read_npz(found.path, scratch)
+        case "images":
+            return read_images(found.path)
+        case "delimited" | "parquet":
+            from fedfare_core.data.tables.roles import read_table
+
+            parquet = found.kind == "parquet"
+            return Source(read_table(found.path, data, parquet=parquet, for_test=for_test))
+
+
+def _refuse_table_fields(data: Data) -> None:
+    declared = data.declared or DataSchema()
+    scaled = set(declared.scaling or {})
+    if data.task == "regression":
+        scaled -= set(matches("y", scaled))
+    given = {
+        "data.label": data.label,
+        "data.ignore": data.ignore,
+        "data.schema.categories": declared.categories,
+        "data.schema.scaling": scaled,
+    }
+    for field, value in given.items():
+        if value:
+            raise InputError(
+                f"{field}: it names columns of a table, and {data.source} is not one. Remove it."
+            )

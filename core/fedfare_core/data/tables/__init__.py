@@ -1,0 +1,1 @@
+"""Tables: reading their cells as people save them, and encoding their columns."""
