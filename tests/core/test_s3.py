@@ -42,7 +42,7 @@ def test_each_call_is_one_request_whatever_the_size(store):
 
 
 def test_a_large_file_travels_in_parts(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(s3, "_FILE_PART", 5 * 2**20)
+    monkeypatch.setattr(s3, "FILE_PART_BYTES", 5 * 2**20)
     (tmp_path / "sent").write_bytes(os.urandom(11 * 2**20))
     store.upload("array", tmp_path / "sent")
     store.download("array", tmp_path / "new/received")

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _WAITS_SECONDS = (0.2, 0.6, 1.8)
 _LARGEST_PART = 5 * 2**30
-_FILE_PART = 64 * 2**20
+FILE_PART_BYTES = 64 * 2**20
 _DENIALS = (
     *("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"),
     *("NoSuchBucket", "PermanentRedirect", "AuthorizationHeaderMalformed"),
@@ -115,7 +115,7 @@ class S3Store:
 
         def write(bucket: str, name: str) -> None:
             self._client.fput_object(
-                bucket, name, str(path), part_size=_FILE_PART, num_parallel_uploads=1
+                bucket, name, str(path), part_size=FILE_PART_BYTES, num_parallel_uploads=1
             )
 
         self._attempt("write", key, write)

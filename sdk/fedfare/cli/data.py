@@ -1,0 +1,56 @@
+"""`fedfare data put`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedfare.cli.common import AsJson, new_app
+from fedfare.cluster.options import Context, Namespace
+
+app = new_app()
+
+
+@app.callback(no_args_is_help=True)
+def data() -> None:
+    """Put data in a cluster's store."""
+
+
+@app.command()
+def put(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A file, a folder, mnist or fashion-mnist.")
+    ],
+    name: Annotated[
+        str | None,
+        typer.Option("--as", metavar="NAME", help="What jobs will call it (its own name)."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace other data of that name.")
+    ] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put data, or a model's first weights, where the namespace's jobs can read it."""
+    from fedfare.cluster.connection import author_store
+    from fedfare.cluster.datasets import find_source, put_data
+    from fedfare_core.cluster.kube import Kube
+    from fedfare_core.cluster.names import data_prefix
+    from fedfare_core.quantities import size_text
+
+    kube = Kube.connect(context=context)
+    namespace = namespace or kube.namespace
+    path, own_name = find_source(source)
+    store = author_store(kube, namespace).under(data_prefix(namespace))
+    done = put_data(store, path, name or own_name, force=force)
+    if as_json:
+        print(done.model_dump_json(indent=2))
+        return
+    amount = f"{done.files:,} file{'s' * (done.files != 1)}, {size_text(done.bytes)}"
+    if done.uploaded or done.removed:
+        print(f"Put {source} ({amount}) at {done.address}.")
+    else:
+        print(f"{done.address} already holds {source} ({amount}).")
+    field = "model.weights" if Path(done.name).suffix == ".safetensors" else "data.source"
+    print(f"A job in the namespace {namespace} reads it with {field}: {done.name}")

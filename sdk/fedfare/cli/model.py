@@ -1,0 +1,51 @@
+"""`fedfare model get`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedfare.cli.common import AsJson, new_app
+from fedfare.cluster.options import Context, Namespace, job_name
+
+app = new_app()
+
+
+@app.callback(no_args_is_help=True)
+def model() -> None:
+    """Fetch a model from a cluster."""
+
+
+@app.command()
+def get(
+    job: Annotated[str, typer.Argument(metavar="flj/NAME", help="A finished job.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            help="A folder for all the run's files (NAME), or a .safetensors file for the model.",
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a job's model with its encoding.json, even after the FLJob was deleted."""
+    from fedfare.cluster.models import get_model
+    from fedfare_core.cluster.kube import Kube
+
+    name = job_name(job)
+    kube = Kube.connect(context=context)
+    fetched = get_model(kube, namespace or kube.namespace, name, out or Path(name), force=force)
+    if as_json:
+        print(fetched.model_dump_json(indent=2))
+        return
+    result = fetched.result
+    score = "" if result.accuracy is None else f", test accuracy {result.accuracy:.2%}"
+    if fetched.job_deleted:
+        print(f"flj/{name} was deleted. This is the newest job of that name that finished.")
+    print(f"Saved {fetched.model} (round {result.rounds}{score}).")
+    if beside := [file.name for file in fetched.files if file != fetched.model]:
+        print(f"Beside it: {', '.join(beside)}")

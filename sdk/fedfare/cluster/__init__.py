@@ -1,0 +1,1 @@
+"""What the command line does on a cluster, from a kubeconfig alone."""

@@ -1,0 +1,120 @@
+"""Puts a file or a folder in a namespace's data/ prefix."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from fedfare_core.cluster.layout import UNFINISHED_FILE
+from fedfare_core.data import LocalLocator
+from fedfare_core.data.sources.download import DOWNLOADS, named_folder
+from fedfare_core.documents import Record
+from fedfare_core.errors import InputError, did_you_mean
+from fedfare_core.store.fetch import PARALLEL_TRANSFERS
+from fedfare_core.store.s3 import FILE_PART_BYTES, Entry, S3Store
+
+
+class PutData(Record):
+    name: str
+    """What a job of the namespace calls it."""
+    address: str
+    files: int
+    bytes: int
+    uploaded: int
+    removed: int
+
+
+def find_source(source: str) -> tuple[Path, str]:
+    """The file or folder to put, and its own name. A named set is downloaded if need be."""
+    locator = LocalLocator(Path())
+    if source in DOWNLOADS and not Path(source).exists():
+        return named_folder(source, locator), source
+    if source == "digits" and not Path(source).exists():
+        raise InputError("digits comes with Fedfare, so a job on a cluster reads it as it is.")
+    if "://" in source or not Path(source).expanduser().exists():
+        beside = [path.name for path in Path(source).parent.glob("*")]
+        mend = did_you_mean(Path(source).name, [*DOWNLOADS, *beside])
+        raise InputError(f"There is no file or folder {source} on this machine. {mend}")
+    path = Path(source).expanduser()
+    return path, Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
+
+
+def put_data(store: S3Store, source: Path, name: str, *, force: bool) -> PutData:
+    """Sends only what the store lacks, so a second call finishes an interrupted one."""
+    name = _checked(name)
+    marker = f"{name}/{UNFINISHED_FILE}"
+    stored = {
+        entry.key: entry
+        for entry in store.entries(name)
+        if entry.key == name or entry.key.startswith(f"{name}/")
+    }
+    interrupted = stored.pop(marker, None) is not None
+    try:
+        files = dict(_files(source, name))
+        new = [key for key, path in files.items() if not _same(path, stored.get(key))]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not files:
+        raise InputError(f"{source} holds no files.")
+    extra = sorted(stored.keys() - files.keys())
+    if not force and (lost := [key for key in new if key in stored] + extra):
+        raise InputError(
+            f"The store already holds other data as {name}: {lost[0]} would be lost. "
+            "Choose another name with --as, or replace it with --force."
+        )
+    if name in extra:
+        store.delete(name)  # First, since some stores cannot hold a file and a folder of one name.
+    guarded = source.is_dir() and bool(new or extra)
+    if guarded:
+        store.put(marker, b"")
+    store.delete(*(key for key in extra if key != name))
+    with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
+        list(pool.map(lambda key: store.upload(key, files[key]), new))
+    if guarded or interrupted:
+        store.delete(marker)
+    return PutData(
+        name=name,
+        address=store.address(name),
+        files=len(files),
+        bytes=sum(path.stat().st_size for path in files.values()),
+        uploaded=len(new),
+        removed=len(extra),
+    )
+
+
+def _checked(name: str) -> str:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+        raise InputError(
+            f"{name!r} cannot name data in the store. Give --as a relative path without '..'."
+        )
+    return str(path)
+
+
+def _files(path: Path, key: str, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
+    """Follows links, but not in circles, and leaves out hidden files such as .DS_Store."""
+    if path.is_file():
+        if not key.isprintable():
+            raise InputError(f"{os.fsencode(path)!r} has a name that cannot be stored. Rename it.")
+        yield key, path
+    elif path.resolve() not in above:
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _files(child, f"{key}/{child.name}", (*above, path.resolve()))
+
+
+def _same(path: Path, entry: Entry | None) -> bool:
+    """An ETag is the MD5 of the content or, after an upload in parts, of the parts' MD5s."""
+    with path.open("rb") as file:
+        if entry is None or entry.size != path.stat().st_size:
+            return False
+        parts = [
+            _md5(file.read(FILE_PART_BYTES)) for _ in range(0, entry.size or 1, FILE_PART_BYTES)
+        ]
+    whole = parts[0].hex() if len(parts) == 1 else f"{_md5(b''.join(parts)).hex()}-{len(parts)}"
+    return entry.etag == whole
+
+
+def _md5(content: bytes) -> bytes:
+    return hashlib.md5(content, usedforsecurity=False).digest()

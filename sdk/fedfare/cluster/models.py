@@ -1,0 +1,99 @@
+"""Fetches what a finished job left in the store."""
+
+import filecmp
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedfare.cluster.connection import author_store
+from fedfare.cluster.jobs import find_job
+from fedfare_core import outputs
+from fedfare_core.cluster.kinds import Object
+from fedfare_core.cluster.kube import Kube
+from fedfare_core.documents import Record
+from fedfare_core.errors import FedfareError, InputError
+from fedfare_core.outputs import ENCODING_FILE, MODEL_FILE, RESULT_FILE, Result
+from fedfare_core.store import MissingKeyError
+from fedfare_core.store.s3 import S3Store
+
+# Billing adds the last two a little after the job ends.
+_RUN_FILES = (
+    *(MODEL_FILE, ENCODING_FILE, RESULT_FILE, outputs.JOB_FILE, outputs.PARTITION_FILE),
+    *(outputs.ROUNDS_FILE, outputs.BILL_FILE, outputs.REPORT_FILE),
+)
+
+
+class FetchedModel(Record):
+    model: Path
+    files: list[Path]
+    artifacts: str
+    job_deleted: bool
+    result: Result
+
+
+def get_model(kube: Kube, namespace: str, name: str, out: Path, *, force: bool) -> FetchedModel:
+    bucket = author_store(kube, namespace)
+    key, job = find_job(kube, bucket, namespace, name)
+    store = bucket.under(key.store_prefix)
+    try:
+        result = Result.from_json(store.get(RESULT_FILE), store.address(RESULT_FILE))
+    except MissingKeyError:
+        raise _no_model(namespace, name, job or {}) from None
+    if result.state != "Complete":
+        raise FedfareError(f"flj/{name} has no model, since it failed: {result.message}")
+    places = _places(out)
+    try:
+        files = _download(store, places, force=force)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from None
+    return FetchedModel(
+        model=places[MODEL_FILE],
+        files=files,
+        artifacts=str(store),
+        job_deleted=job is None,
+        result=result,
+    )
+
+
+def _places(out: Path) -> dict[str, Path]:
+    if out.suffix == ".safetensors":
+        return {MODEL_FILE: out, ENCODING_FILE: out.with_suffix(f".{ENCODING_FILE}")}
+    return {file: out / file for file in _RUN_FILES}
+
+
+def _download(store: S3Store, places: dict[str, Path], *, force: bool) -> list[Path]:
+    """Nothing is put in place until everything has arrived, and nothing stands in its way."""
+    folder = places[MODEL_FILE].parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder, prefix=".fetching-") as scratch:
+        arrived = {}
+        for file, place in places.items():
+            try:
+                store.download(file, Path(scratch, file))
+                arrived[place] = Path(scratch, file)
+            except MissingKeyError:
+                if file == MODEL_FILE:
+                    raise
+        for place, new in arrived.items():
+            if place.exists() and not force and not filecmp.cmp(place, new, shallow=False):
+                raise InputError(
+                    f"{place} exists and differs from the job's. "
+                    "Choose another --out, or replace it with --force."
+                )
+        return [new.replace(place) for place, new in arrived.items()]
+
+
+def _no_model(namespace: str, name: str, job: Object) -> FedfareError:
+    status = job.get("status") or {}
+    holding = {c["type"]: c for c in status.get("conditions") or () if c["status"] == "True"}
+    if "Failed" in holding:
+        cause = holding["Failed"].get("message", "")
+        return FedfareError(f"flj/{name} has no model, since it failed: {cause}")
+    if "Complete" in holding:
+        return FedfareError(f"flj/{name} is complete, but its files are no longer in the store.")
+    return InputError(
+        f"flj/{name} has not finished: it is {status.get('state') or 'Pending'}, at round "
+        f"{status.get('round') or 0}. Wait for it with "
+        f"`kubectl wait -n {namespace} flj/{name} --for=condition=Complete --timeout=1h`."
+    )
