@@ -1,0 +1,61 @@
+"""A Redis user for each job, and the removal of its queue."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import quote, unquote, urlsplit
+
+import redis
+
+from fedfare_core.cluster.credentials import owner_of, redis_rules, user_name
+from fedfare_core.cluster.names import JobKey
+from fedfare_operator.access import UnavailableError
+
+# The jobs that may have keys. A restart can keep keys and forget users, so users cannot tell.
+_JOBS = "fedfare:jobs"
+
+
+class RedisUsers:
+    """Without `own_users`, for a Redis that has no ACL command, everyone gets the same URL."""
+
+    def __init__(self, url: str, password: str, *, own_users: bool) -> None:
+        self._url, self._own_users = urlsplit(url), own_users
+        self._address = self._url.netloc.rpartition("@")[2]
+        self._root_url = self._url_with(unquote(self._url.username or ""), password)
+        self._client = redis.Redis.from_url(
+            self._root_url, socket_connect_timeout=3, socket_timeout=10
+        )
+
+    def url_of(self, job: JobKey, password: str) -> str:
+        return self._url_with(user_name(job), password) if self._own_users else self._root_url
+
+    def admit(self, job: JobKey, password: str) -> None:
+        with self._explaining():
+            self._client.sadd(_JOBS, user_name(job))
+            if self._own_users:
+                rules = ("reset", "on", f">{password}", *redis_rules(job))
+                self._client.execute_command("ACL SETUSER", user_name(job), *rules)
+
+    def jobs(self) -> set[JobKey]:
+        with self._explaining():
+            owners = (owner_of(name.decode()) for name in self._client.sscan_iter(_JOBS))
+            return {owner for owner in owners if isinstance(owner, JobKey)}
+
+    def remove(self, job: JobKey) -> None:
+        with self._explaining():
+            if self._own_users:
+                self._client.acl_deluser(user_name(job))
+            for key in self._client.scan_iter(match=f"{job.redis_prefix}*", count=1000):
+                self._client.unlink(key)
+            self._client.srem(_JOBS, user_name(job))
+
+    def _url_with(self, user: str, password: str) -> str:
+        login = f"{quote(user, safe='')}:{quote(password, safe='')}@" if password else ""
+        return self._url._replace(netloc=login + self._address).geturl()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            message = f"Redis at {self._address} cannot be used: {error}"
+            raise UnavailableError("RedisUnavailable", message) from error

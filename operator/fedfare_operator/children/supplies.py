@@ -1,0 +1,39 @@
+"""What a job's pods need beside them: the Service, the manifest, the code and the credentials."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+
+from fedfare_core.cluster.kinds import Object
+from fedfare_core.cluster.names import AGGREGATOR_PORT, JobKey
+from fedfare_core.outputs import JOB_FILE
+from fedfare_operator.children.metadata import child_metadata, selector
+
+
+def service(key: JobKey) -> Object:
+    port = {"name": "http", "port": AGGREGATOR_PORT, "targetPort": "http"}
+    return {
+        "metadata": child_metadata(key, "aggregator"),
+        "spec": {"selector": selector(key, "aggregator"), "ports": [port]},
+    }
+
+
+def manifest_map(key: JobKey, manifest: Object) -> Object:
+    text = json.dumps(manifest, indent=2, ensure_ascii=False)
+    return {"metadata": child_metadata(key, "job"), "data": {JOB_FILE: text}}
+
+
+def code_copy(key: JobKey, original: Object) -> Object:
+    """So that a worker that starts after an edit still runs the code that the others run."""
+    files: Object = {part: original[part] for part in ("data", "binaryData") if part in original}
+    return {"metadata": child_metadata(key, "code"), "immutable": True, **files}
+
+
+def secret(metadata: Object, values: Mapping[str, str]) -> Object:
+    data = {name: b64encode(value.encode()).decode() for name, value in values.items()}
+    return {"metadata": metadata, "data": data}
+
+
+def secret_values(stored: Object | None) -> dict[str, str]:
+    data = (stored or {}).get("data") or {}
+    return {name: b64decode(value).decode(errors="replace") for name, value in data.items()}

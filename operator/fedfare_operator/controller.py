@@ -1,0 +1,149 @@
+"""Joins the parts. Watches only say what to look at; each step acts on the state that it finds."""
+
+from collections.abc import Callable
+from datetime import datetime
+from threading import Event, Thread
+
+from fedfare_core.cluster.billing_access import HOLD_SECONDS
+from fedfare_core.cluster.credentials import Authors, Owner
+from fedfare_core.cluster.kinds import DEPLOYMENT, FLJOB, NAMESPACE, POD, Kind, Object
+from fedfare_core.cluster.kube import Kube
+from fedfare_core.cluster.names import JOB_NAME_LABEL, JOB_UID_LABEL, JobKey
+from fedfare_core.cluster.watch import follow
+from fedfare_operator.access.keeper import AccessKeeper
+from fedfare_operator.held_pods import release, seconds_to_release
+from fedfare_operator.job import Job
+from fedfare_operator.mirror import Group, Mirror
+from fedfare_operator.poller import Poller
+from fedfare_operator.provider import Provider
+from fedfare_operator.reconciler import Reconciler
+from fedfare_operator.settings import Settings
+from fedfare_operator.work_queue import WorkQueue
+
+_THREADS = 8
+_AUTHORS_SECONDS = 30.0
+_SWEEP_SECONDS = 120.0
+# So that the ends of many jobs share one sweep.
+_SWEEP_DELAY_SECONDS = 1.0
+
+
+class Controller:
+    def __init__(
+        self,
+        kube: Kube,
+        settings: Settings,
+        clock: Callable[[], float],
+        now: Callable[[], datetime],
+    ) -> None:
+        self._kube, self._now = kube, now
+        self._only = settings.watch_namespace or None
+        self._hold_seconds = HOLD_SECONDS if settings.billing_service else 0
+        self._queue = WorkQueue(clock)
+        self._access = AccessKeeper(kube, settings)
+        self._provider = Provider(kube, self._access, settings, clock)
+        self._poller = Poller(self._child_changed, clock)
+        self._namespaces = Mirror(_by_name, self._namespace_changed)
+        self._jobs = Mirror(_by_name, self._job_changed)
+        self._deployments = Mirror(_by_job, self._child_changed)
+        self._pods = Mirror(_by_job, self._pod_changed)
+        self._reconcile = Reconciler(
+            kube, settings, self._provider, self._poller, self._deployments, self._pods, now
+        ).reconcile
+        self._threads: list[Thread] = []
+
+    def run(self) -> None:
+        """Returns if any of its threads dies."""
+        watched: list[tuple[Mirror, Kind, str]] = [
+            (self._jobs, FLJOB, ""),
+            (self._deployments, DEPLOYMENT, f"{JOB_NAME_LABEL},{JOB_UID_LABEL}"),
+            (self._pods, POD, f"{JOB_NAME_LABEL},{JOB_UID_LABEL}"),
+        ]
+        if self._only:
+            self._queue.add(self._serve_authors, self._only)
+        else:
+            watched.append((self._namespaces, NAMESPACE, ""))
+        for mirror, kind, labels in watched:
+            self._start(mirror.keep, follow(self._kube, kind, Event(), self._only, labels=labels))
+        for mirror, _, _ in watched:
+            mirror.filled.wait()
+        self._queue.add(self._sweep)
+        self._start(self._poller.serve)
+        for _ in range(_THREADS):
+            self._start(self._queue.serve)
+        while all(thread.is_alive() for thread in self._threads):
+            self._threads[0].join(1)
+
+    def _start(self, target: Callable[..., None], *arguments: object) -> None:
+        self._threads.append(Thread(target=target, args=arguments, daemon=True))
+        self._threads[-1].start()
+
+    def _job_changed(self, job: Object, deleted: bool) -> None:
+        self._queue.add(self._reconcile, *_by_name(job))
+        if deleted or "completionTime" in job.get("status", {}):
+            self._queue.add(self._sweep, after=_SWEEP_DELAY_SECONDS)
+
+    def _child_changed(self, child: Object, deleted: bool = False) -> None:
+        metadata = child["metadata"]
+        self._queue.add(self._reconcile, metadata["namespace"], metadata["labels"][JOB_NAME_LABEL])
+
+    def _pod_changed(self, pod: Object, deleted: bool) -> None:
+        self._poller.note(pod, deleted=deleted)
+        self._child_changed(pod)
+        if "deletionTimestamp" in pod["metadata"] and not deleted:
+            self._queue.add(self._release_pods, *_by_job(pod))
+
+    def _namespace_changed(self, namespace: Object, deleted: bool) -> None:
+        if deleted:
+            self._queue.add(self._sweep, after=_SWEEP_DELAY_SECONDS)
+        else:
+            self._queue.add(self._serve_authors, namespace["metadata"]["name"])
+
+    def _serve_authors(self, namespace: str) -> float | None:
+        if not self._serves(namespace):
+            return None
+        self._access.admit_authors(namespace)
+        return _AUTHORS_SECONDS
+
+    def _serves(self, namespace: str) -> bool:
+        if self._only:
+            return namespace == self._only
+        found = self._namespaces.group("", namespace)
+        active = any("deletionTimestamp" not in each["metadata"] for each in found)
+        return active and not namespace.startswith("kube-")
+
+    def _release_pods(self, namespace: str, job_uid: str) -> float | None:
+        waits = []
+        for pod in self._pods.group(namespace, job_uid):
+            left = seconds_to_release(pod, self._hold_seconds, self._now())
+            if left is not None and left <= 0:
+                release(self._kube, pod)
+            elif left is not None:
+                waits.append(left)
+        return min(waits, default=None)
+
+    def _sweep(self) -> float:
+        self._provider.forget_stale()
+        self._access.sweep(self._has_ended)
+        return _SWEEP_SECONDS
+
+    def _has_ended(self, owner: Owner) -> bool:
+        if self._only not in (None, owner.namespace):
+            return False
+        if isinstance(owner, Authors):
+            return not self._serves(owner.namespace)
+        if any(_is_active(job, owner) for job in self._jobs.group(owner.namespace, owner.name)):
+            return False
+        # The mirror may not have heard of a new job yet.
+        return not _is_active(self._kube.get(FLJOB, owner.namespace, owner.name), owner)
+
+
+def _is_active(fljob: Object | None, key: JobKey) -> bool:
+    return fljob is not None and (job := Job.of(fljob)).key == key and not job.status.finished
+
+
+def _by_name(each: Object) -> Group:
+    return each["metadata"].get("namespace", ""), each["metadata"]["name"]
+
+
+def _by_job(child: Object) -> Group:
+    return child["metadata"]["namespace"], child["metadata"]["labels"].get(JOB_UID_LABEL, "")

@@ -1,0 +1,73 @@
+"""When a job is suspended, ends and expires. These follow the rules of a Kubernetes Job."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+
+from fedfare_core.cluster.kinds import Object
+from fedfare_operator.decide.pods import has_stopped, live_aggregators
+from fedfare_operator.decide.verdict import Verdict
+from fedfare_operator.job import Job
+from fedfare_operator.status import JobStatus
+
+# How long the end of a job waits for pods that billing still holds, and for those of a lost node.
+_WAIT_FOR_STOPPED_SECONDS = 20
+_WAIT_FOR_ANY_SECONDS = 120
+
+
+def suspension(job: Job, *, billing: bool) -> Verdict | None:
+    if job.spec["suspend"]:
+        return Verdict("Suspended", "JobSuspended", "spec.suspend is true.")
+    if "budget" not in job.spec:
+        return None
+    if not billing:
+        mend = "Remove the budget, or have the chart's billing.enabled set."
+        return Verdict("Suspended", "BillingDisabled", f"A budget needs billing. {mend}", True)
+    budget = Decimal(str(job.spec["budget"]["maxUSD"]))
+    if job.cost < budget:
+        return None
+    message = f"The bill of ${job.cost:f} has reached the budget of ${budget:f}."
+    return Verdict("Suspended", "BudgetReached", f"{message} Raise budget.maxUSD to resume.", True)
+
+
+def exceeded_limit(job: Job, status: JobStatus, now: datetime) -> Verdict | None:
+    crashes, allowed = status.crashes, job.spec["backoffLimit"]
+    if crashes and crashes.count > allowed:
+        message = f"Its pods crashed more often than backoffLimit ({allowed}) allows."
+        return Verdict("Failed", "BackoffLimitExceeded", f"{message} {crashes.last}")
+    left = seconds_to_deadline(job, status, now)
+    if left is not None and left <= 0:
+        seconds = job.spec["activeDeadlineSeconds"]
+        message = f"It was active for longer than activeDeadlineSeconds ({seconds})."
+        return Verdict("Failed", "DeadlineExceeded", message)
+    return None
+
+
+def seconds_to_deadline(job: Job, status: JobStatus, now: datetime) -> float | None:
+    if job.spec["suspend"]:
+        return None
+    return _seconds_left(job.spec.get("activeDeadlineSeconds"), status.start_time, now)
+
+
+def seconds_to_expiry(job: Job, status: JobStatus, now: datetime) -> float | None:
+    return _seconds_left(job.spec.get("ttlSecondsAfterFinished"), status.completion_time, now)
+
+
+def workers_are_needed(pods: Sequence[Object], now: datetime) -> bool:
+    """An aggregator that is told to stop ends its round with them, and then takes a checkpoint."""
+    ends = (pod["metadata"].get("deletionTimestamp") for pod in live_aggregators(pods))
+    return any(end is None or now < datetime.fromisoformat(end) for end in ends)
+
+
+def pods_are_gone(status: JobStatus, pods: Sequence[Object], now: datetime) -> bool:
+    """For a job whose outcome is recorded, and whose Deployments are deleted."""
+    outcome = status.condition("SuccessCriteriaMet") or status.condition("FailureTarget")
+    if outcome is None:
+        return False
+    patience = _WAIT_FOR_STOPPED_SECONDS if all(map(has_stopped, pods)) else _WAIT_FOR_ANY_SECONDS
+    waited = (now - outcome.last_transition_time).total_seconds()
+    return status.finished or not pods or waited >= patience
+
+
+def _seconds_left(allowed: int | None, since: datetime | None, now: datetime) -> float | None:
+    return None if allowed is None or since is None else allowed - (now - since).total_seconds()

@@ -1,0 +1,106 @@
+"""The FLJob's CustomResourceDefinition."""
+
+from pydantic import Field
+
+from fedfare_core.cluster.billing_status import BillingStatus
+from fedfare_core.cluster.kinds import CRD, FLJOB, Object
+from fedfare_core.cluster.names import GROUP, PART_OF_LABEL, PLURAL, VERSION
+from fedfare_core.spec import FLJob
+from fedfare_core.spec.job import MUTABLE_FIELDS
+from fedfare_core.spec.rules import RULES
+from fedfare_operator.generate.schema import Schema, plain_schema, structural
+from fedfare_operator.status import JobStatus
+
+FIXED_IMAGES = ("workers.image", "aggregator.image")
+
+_COLUMNS = (
+    ("State", "string", ".status.state"),
+    ("Round", "integer", ".status.round"),
+    ("Accuracy", "number", ".status.accuracy"),
+    ("Cost", "string", ".status.cost"),
+    ("Time left", "string", ".status.timeLeft"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+_WIDE_COLUMNS = (
+    ("Workers", "integer", ".status.workers"),
+    ("Reason", "string", ".status.reason"),
+)
+
+
+class WholeStatus(JobStatus):
+    """What the job has done so far, and what it has cost."""
+
+    cost: str | None = Field(None, description="The job's bill so far, in USD.")
+    billing: BillingStatus | None = None
+
+
+def crd() -> Object:
+    columns = [
+        {"name": name, "type": kind, "jsonPath": path, "priority": priority}
+        for priority, group in enumerate((_COLUMNS, _WIDE_COLUMNS))
+        for name, kind, path in group
+    ]
+    scale = {
+        "specReplicasPath": ".spec.workers.replicas",
+        "statusReplicasPath": ".status.workers",
+        "labelSelectorPath": ".status.workerSelector",
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}, "scale": scale},
+        "additionalPrinterColumns": columns,
+        "schema": {"openAPIV3Schema": _job_schema()},
+    }
+    names = {"kind": FLJOB.name, "plural": PLURAL, "singular": "fljob", "shortNames": ["flj"]}
+    return {
+        "apiVersion": CRD.api_version,
+        "kind": CRD.name,
+        "metadata": {
+            "name": f"{PLURAL}.{GROUP}",
+            "labels": {PART_OF_LABEL: "fedfare"},
+            # Removing a CRD removes every object of its kind.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def _job_schema() -> Schema:
+    job = structural(plain_schema(FLJob))
+    spec = job["properties"]["spec"]
+    fixed = [name for name in spec["properties"] if name not in MUTABLE_FIELDS]
+    spec["x-kubernetes-validations"] = [
+        *(_validation(rule.field, f"!({rule.broken_cel})", rule.message) for rule in RULES),
+        *map(_unchanged, (*fixed, *FIXED_IMAGES)),
+    ]
+    # The name becomes a label's value, which is shorter than other names may be.
+    longest = job["properties"]["metadata"]["properties"]["name"]["maxLength"]
+    name = {"type": "string", "maxLength": longest}
+    return job | {
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object", "properties": {"name": name}},
+            "spec": spec,
+            "status": structural(plain_schema(WholeStatus)),
+        },
+    }
+
+
+def _unchanged(field: str) -> Object:
+    """A rule of the spec, since one on the field itself would not see it added or removed."""
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return _validation(
+        field,
+        f"has({new}) ? has({old}) && {new} == {old} : !has({old})",
+        "it defines the training, so it cannot change. Delete the job first, or use a new name.",
+    )
+
+
+def _validation(field: str, rule: str, message: str) -> Object:
+    # The default reason would add `Invalid value: "object"` to the message.
+    reason = "FieldValueForbidden"
+    return {"rule": rule, "message": message, "fieldPath": f".{field}", "reason": reason}

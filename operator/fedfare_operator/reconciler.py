@@ -1,0 +1,130 @@
+"""Brings one FLJob a step nearer to what it asks for, and writes its status once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from fedfare_core.cluster.kinds import FLJOB, Object
+from fedfare_core.cluster.kube import Kube, KubeError
+from fedfare_core.errors import InputError
+from fedfare_operator.access import UnavailableError
+from fedfare_operator.children.metadata import FIELD_MANAGER, selector
+from fedfare_operator.decide import lifecycle
+from fedfare_operator.decide.pods import count_crashes, refusal
+from fedfare_operator.decide.progress import health, run_outcome, running_workers, with_progress
+from fedfare_operator.decide.verdict import Verdict, recorded_outcome, with_verdict
+from fedfare_operator.events import record_changes
+from fedfare_operator.job import Job
+from fedfare_operator.mirror import Mirror
+from fedfare_operator.poller import Poller
+from fedfare_operator.provider import NotYetError, Provider
+from fedfare_operator.settings import Settings
+from fedfare_operator.status import JobStatus
+
+_ACTIVE_SECONDS = 10.0
+_SOON_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Reconciler:
+    kube: Kube
+    settings: Settings
+    provider: Provider
+    poller: Poller
+    deployments: Mirror
+    pods: Mirror
+    now: Callable[[], datetime]
+
+    def reconcile(self, namespace: str, name: str) -> float | None:
+        """Returns the seconds after which to look again, even if nothing has changed."""
+        # Not from a cache, in which a job that has just finished may still be running.
+        found = self.kube.get(FLJOB, namespace, name)
+        if found is None or (job := Job.of(found)).deleting:
+            return None
+        now = self.now()
+        pods = self.pods.group(namespace, job.key.uid)
+        deployments = self.deployments.group(namespace, job.key.uid)
+
+        if verdict := recorded_outcome(job.status):
+            status = job.status
+            if deployments or not status.finished:
+                self.provider.stop_pods(job.key, "aggregator", "worker")
+                self.provider.remove_supplies(job.key)
+        else:
+            status, verdict = self._advance(job, deployments, pods, now)
+
+        status = with_verdict(
+            status.model_copy(update=self._facts(job, pods)),
+            verdict,
+            job.generation,
+            now,
+            pods_gone=lifecycle.pods_are_gone(status, pods, now),
+        )
+        if status != job.status:
+            self._write(job, status)
+            record_changes(self.kube, job, status, verdict, now)
+            return _SOON_SECONDS
+        if status.finished:
+            return self._expire(job, now)
+        if status.state in ("Finishing", "Suspended"):
+            return _SOON_SECONDS if deployments or verdict.ends_job else None
+        left = lifecycle.seconds_to_deadline(job, status, now)
+        return _ACTIVE_SECONDS if left is None else min(left, _ACTIVE_SECONDS)
+
+    def _advance(
+        self, job: Job, deployments: list[Object], pods: list[Object], now: datetime
+    ) -> tuple[JobStatus, Verdict]:
+        """An outcome is only returned. Nothing is removed until it is on record."""
+        reading = self.poller.reading(pods)
+        status = with_progress(job.status, reading.run, has_forecast="forecast" in job.spec)
+        status = status.model_copy(update={"crashes": count_crashes(status.crashes, pods)})
+
+        if outcome := run_outcome(reading.run) or lifecycle.exceeded_limit(job, status, now):
+            return status, outcome
+        if suspension := lifecycle.suspension(job, billing=bool(self.settings.billing_service)):
+            if deployments:
+                self.provider.stop_pods(job.key, "aggregator")
+                if not lifecycle.workers_are_needed(pods, now):
+                    self.provider.stop_pods(job.key, "worker")
+            return status, suspension
+        try:
+            plan = self.provider.supply(job)
+            status = status.model_copy(update={"started": plan.started})
+            self.provider.deploy(plan, deployments, pods)
+        except (NotYetError, UnavailableError, InputError, KubeError) as error:
+            return status, _obstacle(error, has_trained=bool(status.round))
+        return status, health(deployments, pods, reading, self.settings.stalled_after_seconds)
+
+    def _facts(self, job: Job, pods: list[Object]) -> Object:
+        labels = selector(job.key, "worker").items()
+        return {
+            "artifacts": f"s3://{self.settings.store.bucket}/{job.key.store_prefix}",
+            "workers": running_workers(pods),
+            "worker_selector": ",".join(f"{name}={value}" for name, value in labels),
+        }
+
+    def _write(self, job: Job, status: JobStatus) -> None:
+        metadata = {name: job.metadata[name] for name in ("name", "namespace", "resourceVersion")}
+        body = {"metadata": metadata, "status": status.model_dump(mode="json", exclude_none=True)}
+        self.kube.apply(FLJOB, body, FIELD_MANAGER, "status")
+
+    def _expire(self, job: Job, now: datetime) -> float | None:
+        left = lifecycle.seconds_to_expiry(job, job.status, now)
+        if left is None or left > 0:
+            return left
+        same = {name: job.metadata[name] for name in ("uid", "resourceVersion")}
+        self.kube.delete(FLJOB, job.key.namespace, job.key.name, preconditions=same)
+        return None
+
+
+def _obstacle(error: Exception, *, has_trained: bool) -> Verdict:
+    if isinstance(error, NotYetError):
+        return error.verdict
+    if isinstance(error, UnavailableError):
+        return Verdict("Stalled", error.reason, str(error))
+    if isinstance(error, KubeError) and error.status == 403:
+        return refusal(str(error))
+    if isinstance(error, KubeError) and error.status != 422:
+        raise error
+    # A bad edit of a job that is under way can be undone, and should not cost it its progress.
+    return Verdict("Stalled" if has_trained else "Failed", "InvalidJob", str(error))
