@@ -77,8 +77,8 @@ def finish(minio_server, key, model, state="Complete"):
     store.put("result.json", result.to_json())
 
 
-def refused(outcome, message, status=2):
-    assert (outcome.returncode, outcome.stdout) == (status, ""), outcome.stderr
+def refused(outcome, message):
+    assert (outcome.returncode, outcome.stdout) == (2, ""), outcome.stderr
     assert message in outcome.stderr
     assert outcome.stderr.count("\n") == 1
 
@@ -158,7 +158,7 @@ def test_a_model_is_fetched_and_never_silently_replaced(
     author, kube, minio_server, kube_namespace, tmp_path
 ):
     finish(minio_server, submit(kube, kube_namespace, "job"), b"weights")
-    assert "Saved job/model.safetensors (round 3" in author("model", "get", "flj/job").stdout
+    assert "Saved job/model.safetensors (3 rounds" in author("model", "get", "flj/job").stdout
     assert (tmp_path / "job/encoding.json").read_bytes() == b"{}"
     (tmp_path / "mine.safetensors").write_bytes(b"mine")
     refused(author("model", "get", "job", "--out", "mine.safetensors"), "exists and differs")
@@ -178,8 +178,10 @@ def test_a_deleted_jobs_model_stays_until_a_new_job_takes_its_name(
     assert (tmp_path / "job/model.safetensors").read_bytes() == b"newer"
     key = submit(kube, kube_namespace, "job")
     refused(author("model", "get", "flj/job"), "has not finished: it is Pending")
-    finish(minio_server, key, b"", "Failed")
-    refused(author("model", "get", "flj/job"), "since it failed: It ended.", status=1)
+    finish(minio_server, key, b"last good", "Failed")
+    failed = author("model", "get", "flj/job", "--force")
+    assert (failed.returncode, failed.stderr) == (1, "error: flj/job failed: It ended.\n")
+    assert (tmp_path / "job/model.safetensors").read_bytes() == b"last good"
 
 
 def test_each_mistake_gets_one_message(author, api_server, kube, kube_namespace, tmp_path):

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from fedfare_core.documents import Document
+from fedfare_core.forecast_summary import ForecastSummary
 
 
 class RunStatus(Document):
@@ -15,3 +16,4 @@ class RunStatus(Document):
     accuracy: float | None = None
     seconds_left: float | None = None
     seconds_without_progress: float = 0
+    forecast: ForecastSummary | None = None

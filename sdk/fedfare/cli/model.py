@@ -1,12 +1,16 @@
 """`fedfare model get`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedfare.cli.common import AsJson, new_app
 from fedfare.cluster.options import Context, Namespace, job_name
+from fedfare_core.errors import FedfareError
+
+if TYPE_CHECKING:
+    from fedfare.cluster.models import FetchedModel
 
 app = new_app()
 
@@ -39,13 +43,17 @@ def get(
     name = job_name(job)
     kube = Kube.connect(context=context)
     fetched = get_model(kube, namespace or kube.namespace, name, out or Path(name), force=force)
-    if as_json:
-        print(fetched.model_dump_json(indent=2))
-        return
-    result = fetched.result
+    print(fetched.model_dump_json(indent=2) if as_json else _told(name, fetched))
+    if fetched.result.state == "Failed":
+        raise FedfareError(f"flj/{name} failed: {fetched.result.message}")
+
+
+def _told(name: str, fetched: "FetchedModel") -> str:
+    result, lines = fetched.result, []
     score = "" if result.accuracy is None else f", test accuracy {result.accuracy:.2%}"
     if fetched.job_deleted:
-        print(f"flj/{name} was deleted. This is the newest job of that name that finished.")
-    print(f"Saved {fetched.model} (round {result.rounds}{score}).")
+        lines.append(f"flj/{name} was deleted. This is the newest job of that name that finished.")
+    lines.append(f"Saved {fetched.model} ({result.rounds:,} rounds{score}).")
     if beside := [file.name for file in fetched.files if file != fetched.model]:
-        print(f"Beside it: {', '.join(beside)}")
+        lines.append(f"Beside it: {', '.join(beside)}")
+    return "\n".join(lines)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from fedfare_core.cluster.layout import UNFINISHED_FILE
-from fedfare_core.data import LocalLocator
-from fedfare_core.data.sources.download import DOWNLOADS, named_folder
+from fedfare_core.data import LocalLocator, named_folder
+from fedfare_core.data.sources.download import DOWNLOADS
 from fedfare_core.documents import Record
 from fedfare_core.errors import InputError, did_you_mean
 from fedfare_core.store.fetch import PARALLEL_TRANSFERS

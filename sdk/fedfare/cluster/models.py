@@ -38,8 +38,6 @@ def get_model(kube: Kube, namespace: str, name: str, out: Path, *, force: bool) 
         result = Result.from_json(store.get(RESULT_FILE), store.address(RESULT_FILE))
     except MissingKeyError:
         raise _no_model(namespace, name, job or {}) from None
-    if result.state != "Complete":
-        raise FedfareError(f"flj/{name} has no model, since it failed: {result.message}")
     places = _places(out)
     try:
         files = _download(store, places, force=force)

@@ -1,0 +1,1 @@
+"""An aggregator pod: `python -m fedfare_aggregator.service`."""

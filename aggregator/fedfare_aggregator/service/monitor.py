@@ -1,0 +1,46 @@
+"""What the run's thread has to say, held for the threads that answer HTTP requests."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from fedfare_core.cluster.diary import Tally
+from fedfare_core.cluster.status import RunStatus
+from fedfare_core.outputs import RoundRecord
+
+log = logging.getLogger(__name__)
+
+RECENT_ROUNDS = 2000
+
+
+class Monitor:
+    """Only the run's thread writes to it."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.recent: deque[RoundRecord] = deque(maxlen=RECENT_ROUNDS)
+        self.attempts: Counter[str] = Counter(answered=0, lost=0, failed=0)
+        self.worker_traffic: Counter[Tally] = Counter()
+        self.queued = 0
+        self._clock, self._progressed_at = clock, clock()
+        self._status = RunStatus(state="Preparing")
+
+    def status(self) -> RunStatus:
+        status = self._status
+        if status.state in ("Complete", "Failed"):
+            return status
+        seconds = round(self._clock() - self._progressed_at, 1)
+        return status.model_copy(update={"seconds_without_progress": seconds})
+
+    def report(self, **fields: Any) -> None:
+        self._status = self._status.model_copy(update=fields)
+
+    def waiting(self, reason: str, message: str) -> None:
+        if reason != self._status.reason:
+            log.info("%s", message)
+        self.report(reason=reason, message=message)
+
+    def progressed(self) -> None:
+        self._progressed_at = self._clock()
+        if self._status.reason:
+            self.report(reason="", message="")

@@ -1,0 +1,77 @@
+"""One aggregator process's connections, and what it tells the operator and billing."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+from fedfare_aggregator.service.monitor import Monitor
+from fedfare_aggregator.service.patient_store import PatientStore
+from fedfare_aggregator.service.shutdown import Shutdown
+from fedfare_aggregator.service.store_locator import StoreLocator
+from fedfare_billing.forecast import forecast_job
+from fedfare_core.cluster.broker import Broker
+from fedfare_core.cluster.diary import DiaryKeeper, Tally
+from fedfare_core.cluster.names import JobKey
+from fedfare_core.cluster.settings import PodSettings
+from fedfare_core.errors import InputError
+from fedfare_core.outputs import RoundRecord
+from fedfare_core.spec import FLJob
+from fedfare_core.store import StoreError
+from fedfare_core.store.s3 import S3Store
+
+log = logging.getLogger(__name__)
+
+
+class Pod:
+    """`files` is the job's prefix in the `bucket`, and `store` the same with endless patience."""
+
+    def __init__(self, settings: PodSettings) -> None:
+        self.settings = settings
+        self.monitor = Monitor(time.monotonic)
+        self.shutdown = Shutdown()
+        self.broker = Broker(settings.redis_url, settings.key)
+        self.bucket = S3Store(settings.store)
+        self.files = self.bucket.under(settings.key.store_prefix)
+        self.store = self.store_of(settings.key)
+        self.locator = StoreLocator(self.bucket, settings.key.namespace, self.store)
+        self.diary = DiaryKeeper(self.files, time.time)
+        self._diary_saved_at = time.monotonic()
+
+    def store_of(self, key: JobKey) -> PatientStore:
+        return PatientStore(self.bucket.under(key.store_prefix), self.monitor, self.shutdown)
+
+    def traffic(self) -> Counter[Tally]:
+        return self.bucket.traffic() + self.monitor.worker_traffic.copy()
+
+    def save_diary(self, *, stopped: bool = False) -> None:
+        """Billing takes the work after the last save of a process that died as lost."""
+        self.store.has_new_checkpoint = False
+        self._diary_saved_at = time.monotonic()
+        if stopped:
+            self.store.settle()
+        self.store.patiently(lambda: self.diary.save(self.traffic(), stopped=stopped))
+
+    def lose_unsaved_rounds(self) -> None:
+        if self.monitor.status().state == "Running":
+            self.diary.shard_lost(time.monotonic() - self._diary_saved_at)
+
+    def abandon(self) -> None:
+        """End now, and tell billing if the store allows."""
+        self.lose_unsaved_rounds()
+        self.store.cancel_removals()
+        with suppress(StoreError):
+            self.diary.save(self.traffic(), stopped=True)
+
+    def report_forecast(
+        self, job: FLJob, model_bytes: int, records: Sequence[RoundRecord] = ()
+    ) -> None:
+        if job.spec.forecast is None:
+            return
+        try:
+            forecast = forecast_job(job, model_bytes, records, self.settings.code_folder)
+        except InputError as error:
+            log.warning("No forecast: %s", error)
+        else:
+            self.monitor.report(forecast=forecast.summary())

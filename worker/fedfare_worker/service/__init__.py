@@ -1,0 +1,1 @@
+"""A worker pod: `python -m fedfare_worker.service`."""

@@ -1,0 +1,87 @@
+"""A thread of the worker's main process, which vouches for the pod and for the work it holds."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+import billiard  # type: ignore[import-untyped]
+from celery import bootsteps
+from celery.worker import state
+
+from fedfare_core.cluster.broker import Broker, BrokerError
+from fedfare_worker.service.health import Health, Sample
+from fedfare_worker.service.probe import health_file
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0
+
+
+class Watchdog:
+    def __init__(self, broker: Broker, cores: int) -> None:
+        self._broker, self._cores = broker, cores
+        self._turns = 0
+
+    def install(self) -> None:
+        """Hook into Celery's start-up: the thread starts after the pool has forked."""
+        watchdog = self
+
+        class Thread(bootsteps.StartStopStep):  # type: ignore[misc]
+            requires = ("celery.worker.components:Pool",)
+
+            def start(self, worker: Any) -> None:
+                children = billiard.active_children()
+                threading.Thread(target=watchdog._watch, args=[children], daemon=True).start()
+
+        class Tick(bootsteps.StartStopStep):  # type: ignore[misc]
+            timer: Any = None
+
+            def start(self, consumer: Any) -> None:
+                if self.timer:
+                    self.timer.cancel()
+                self.timer = consumer.timer.call_repeatedly(BEAT_SECONDS, watchdog._tick)
+
+        self._broker.celery.steps["worker"].add(Thread)
+        self._broker.celery.steps["consumer"].add(Tick)
+
+    def _tick(self) -> None:
+        self._turns += 1
+
+    def _watch(self, children: list[Any]) -> None:
+        health = Health(time.monotonic())
+        while True:
+            if state.should_stop is None and state.should_terminate is None:
+                _exit_with_any(children)
+            if health.is_well(self._beat(), time.monotonic()):
+                health_file().touch()
+            time.sleep(BEAT_SECONDS)
+
+    def _beat(self) -> Sample:
+        held = _held_attempts()
+        try:
+            self._broker.renew_leases(held)
+            queued = self._broker.queued()
+        except BrokerError:
+            queued = None
+        free_cores = max(self._cores - len(held), 0)
+        return Sample(self._turns, state.all_total_count[0], free_cores, queued)
+
+
+def _held_attempts() -> set[str]:
+    while True:
+        try:
+            return {request.id for request in (*state.reserved_requests, *state.active_requests)}
+        except RuntimeError:
+            continue  # The main thread changed a set while this one read it.
+
+
+def _exit_with_any(children: list[Any]) -> None:
+    """Kubernetes reports a crash, or a kill for lack of memory, only of the main process."""
+    for child in children:
+        if (code := child.exitcode) is not None:
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            log.error("A training process ended (%s), and so does this worker.", cause)
+            os._exit(128 - code if code < 0 else code or 1)
