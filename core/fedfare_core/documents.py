@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
-from fedfare_core.errors import InputError
+from fedfare_core.errors import InputError, NewerFormatError
 
 
 class Record(BaseModel):
@@ -35,7 +35,9 @@ class Document(Record):
             return cls.model_validate_json(content)
         except ValidationError as error:
             if any(problem["loc"] == ("formatVersion",) for problem in error.errors()):
-                raise InputError(f"{origin} is from a newer Fedfare. Upgrade to read it.") from None
+                raise NewerFormatError(
+                    f"{origin} is from a newer Fedfare. Upgrade to read it."
+                ) from None
             problem = error.errors()[0]
             field = "".join(f"{part}: " for part in problem["loc"])
             raise InputError(f"{origin} is damaged: {field}{problem['msg']}.") from None

@@ -12,6 +12,10 @@ class InputError(FedfareError):
     """The user's input is wrong. The message names the file, the field or row, and the mend."""
 
 
+class NewerFormatError(InputError):
+    """A stored file is whole, but of a format that this version does not know."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or else lists the first few."""
     by_lower_case = {name.lower(): name for name in known}

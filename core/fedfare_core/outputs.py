@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from fedfare_core.documents import Document
+from fedfare_core.documents import Document, Record
 
 JOB_FILE = "job.yaml"
 MODEL_FILE = "model.safetensors"
@@ -32,6 +32,16 @@ class RoundRecord(Document):
     test_rmse: float | None = None
     seconds: float
     simulated_seconds: float
+    check_ins: int = 0
+    dropped: int = 0
+    late: int = 0
+    dropped_clients: list[int] | None = None
+    late_clients: list[int] | None = None
+    bytes_wasted: int = 0
+    abandoned: bool | None = None
+    staleness: float | None = None
+    max_staleness: int | None = None
+    trained_on: int | None = None
     note: str | None = None
 
     def to_line(self) -> bytes:
@@ -43,6 +53,18 @@ def read_rounds(lines: Iterable[bytes], origin: object) -> Iterator[RoundRecord]
     for number, line in enumerate(lines, start=1):
         if line.strip() and (line.endswith(b"\n") or line.rstrip().endswith(b"}")):
             yield RoundRecord.from_json(line, f"{origin}, line {number},")
+
+
+class ClientAccuracy(Record):
+    """How the final model's accuracy on each client's own rows is spread over clients."""
+
+    clients: int
+    mean: float
+    worst: float
+    worst_tenth: float
+    median: float
+    best: float
+    standard_deviation: float
 
 
 class Result(Document):
@@ -60,6 +82,9 @@ class Result(Document):
     parameters: int
     model_bytes: int
     engine: str
+    simulated_seconds: float = 0
+    class_accuracy: dict[str, float] | None = None
+    client_accuracy: ClientAccuracy | None = None
 
 
 class PartitionSummary(Document):

@@ -29,6 +29,17 @@ def uniform(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.float64
     return ((random_bits(seed, purpose, *counters) >> np.uint64(12)) + 0.5) / 2.0**52
 
 
+def distinct(population: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """A uniform sample in random order, in memory that does not depend on the population."""
+    if 2 * count >= population:
+        return random.permutation(population)[:count]
+    drawn = np.empty(0, np.int64)
+    while len(drawn) < count:
+        drawn = np.concatenate([drawn, random.integers(population, size=count)])
+        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+    return drawn[:count]
+
+
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     # The output function of SplitMix64 (Steele, Lea and Flood, 2014).
     bits = bits + _GOLDEN

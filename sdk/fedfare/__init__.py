@@ -1,1 +1,35 @@
-"""Train and price federated learning jobs."""
+"""Train and price federated learning jobs.
+
+import fedfare
+
+result = fedfare.run("job.yaml", out="runs/first")
+print(result.accuracy)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedfare.api import run
+    from fedfare_core.errors import FedfareError, InputError
+    from fedfare_core.outputs import Result, RoundRecord
+    from fedfare_core.spec import FLJob
+
+__all__ = ["FLJob", "FedfareError", "InputError", "Result", "RoundRecord", "run"]
+
+# Loaded on first use, so that the command line starts quickly.
+_HOMES = {
+    "run": "fedfare.api",
+    "FedfareError": "fedfare_core.errors",
+    "InputError": "fedfare_core.errors",
+    "Result": "fedfare_core.outputs",
+    "RoundRecord": "fedfare_core.outputs",
+    "FLJob": "fedfare_core.spec",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedfare' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -892,94 +892,232 @@ spec:
             - data
             type: object
             x-kubernetes-validations:
-            - rule: '!(has(self.data.test) && has(self.data.testFraction))'
-              message: data.test already gives the test rows. Remove one of the two.
+            - rule: '!(has(self.data) && has(self.data.testFraction) && has(self.data) && has(self.data.test))'
+              message: this and data.test both give the test rows. Remove one of the two.
               fieldPath: .data.testFraction
               reason: FieldValueForbidden
-            - rule: '!(has(self.clients.perRound) && has(self.clients.fraction))'
-              message: perRound and fraction both set the cohort's size. Remove one of the two.
+            - rule: '!(has(self.clients) && has(self.clients.fraction) && has(self.clients) && has(self.clients.perRound))'
+              message: this and clients.perRound both set the cohort's size. Remove one of the two.
               fieldPath: .clients.fraction
               reason: FieldValueForbidden
-            - rule: '!(has(self.clients.perRound) && has(self.clients.count) && self.clients.perRound
-                > self.clients.count)'
-              message: the cohort is larger than the population. Lower perRound or raise clients.count.
+            - rule: '!((has(self.clients) && has(self.clients.perRound) && has(self.clients) && has(self.clients.count)
+                && self.clients.perRound > self.clients.count || has(self.data) && has(self.data.source)
+                && self.data.source in ["digits", "mnist", "fashion-mnist"] && !((has(self.data) && has(self.data.client)
+                || has(self.clients) && has(self.clients.count))) && has(self.clients) && has(self.clients.perRound)
+                && self.clients.perRound > 100))'
+              message: the cohort is larger than the population. Lower it, or raise clients.count.
               fieldPath: .clients.perRound
               reason: FieldValueForbidden
-            - rule: '!(has(self.clients.labelShards) && !(has(self.clients.partition) && self.clients.partition
-                in [''shards'']))'
-              message: only the shards partition uses it. Set clients.partition to shards, or remove it.
+            - rule: '!(has(self.clients) && has(self.clients.labelShards) && !(has(self.clients) && has(self.clients.partition)
+                && self.clients.partition in ["shards"]))'
+              message: it has an effect only where clients.partition is shards. Set that, or remove it.
               fieldPath: .clients.labelShards
               reason: FieldValueForbidden
-            - rule: '!(has(self.clients.alpha) && !(has(self.clients.partition) && self.clients.partition
-                in [''dirichlet'']))'
-              message: only the dirichlet partition uses it. Set clients.partition to dirichlet, or remove
+            - rule: '!(has(self.clients) && has(self.clients.alpha) && !(has(self.clients) && has(self.clients.partition)
+                && self.clients.partition in ["dirichlet"]))'
+              message: it has an effect only where clients.partition is dirichlet. Set that, or remove
                 it.
               fieldPath: .clients.alpha
               reason: FieldValueForbidden
-            - rule: '!(has(self.clients.imbalance) && self.clients.imbalance > 0.0 && (has(self.clients.partition)
-                && self.clients.partition in [''natural'']))'
+            - rule: '!(has(self.clients) && has(self.clients.imbalance) && self.clients.imbalance != 0.0
+                && has(self.clients) && has(self.clients.partition) && self.clients.partition in ["natural"])'
               message: natural clients keep the sizes that they have in the data. Remove it.
               fieldPath: .clients.imbalance
               reason: FieldValueForbidden
-            - rule: '!(self.data.task == ''regression'' && (has(self.clients.partition) && self.clients.partition
-                in [''shards'', ''singleLabel'', ''dirichlet'']))'
+            - rule: '!(has(self.data) && has(self.data.task) && self.data.task in ["regression"] && has(self.clients)
+                && has(self.clients.partition) && self.clients.partition in ["shards", "singleLabel",
+                "dirichlet"])'
               message: this partition deals rows out by class, and a regression has none. Use iid or natural.
               fieldPath: .clients.partition
               reason: FieldValueForbidden
-            - rule: '!(has(self.model.factory) && (has(self.model.name) || has(self.model.hidden)))'
-              message: a factory replaces the built-in model. Remove model.name and model.hidden.
-              fieldPath: .model.factory
+            - rule: '!(has(self.data) && has(self.data.task) && self.data.task in ["regression"] && has(self.stop)
+                && has(self.stop.accuracy))'
+              message: a regression has no accuracy. Use stop.patience or stop.rounds.
+              fieldPath: .stop.accuracy
               reason: FieldValueForbidden
-            - rule: '!(has(self.model.name) && self.model.name == ''cnn'' && has(self.model.hidden))'
-              message: the cnn's layers are fixed. Remove it, or use the mlp.
+            - rule: '!(has(self.model) && has(self.model.name) && has(self.model) && has(self.model.factory))'
+              message: this and model.factory both choose the model. Remove one of the two.
+              fieldPath: .model.name
+              reason: FieldValueForbidden
+            - rule: '!(has(self.model) && has(self.model.hidden) && (has(self.model) && has(self.model.factory)
+                || has(self.model) && has(self.model.name) && self.model.name in ["cnn"]))'
+              message: only the mlp has hidden widths. Remove it.
               fieldPath: .model.hidden
               reason: FieldValueForbidden
-            - rule: '!(has(self.model.args) && !has(self.model.factory))'
-              message: only a factory takes arguments. Add model.factory, or remove them.
+            - rule: '!(has(self.model) && has(self.model.args) && !(has(self.model) && has(self.model.factory)))'
+              message: it needs model.factory. Add that, or remove it.
               fieldPath: .model.args
               reason: FieldValueForbidden
-            - rule: '!(has(self.code) && !has(self.model.factory))'
-              message: nothing would be loaded from it. Add model.factory, or remove it.
-              fieldPath: .code
-              reason: FieldValueForbidden
-            - rule: '!(has(self.model.weights) && has(self.resumeFrom))'
-              message: resumeFrom already gives the starting weights. Remove one of the two.
+            - rule: '!(has(self.model) && has(self.model.weights) && has(self.resumeFrom))'
+              message: this and resumeFrom both give the starting weights. Remove one of the two.
               fieldPath: .model.weights
               reason: FieldValueForbidden
-            - rule: '!(self.local.momentum > 0.0 && self.local.optimizer == ''adam'')'
+            - rule: '!(has(self.code) && !((has(self.model) && has(self.model.factory) || has(self.algorithm)
+                && has(self.algorithm.factory))))'
+              message: nothing would be loaded from it. Add model.factory or algorithm.factory, or remove
+                it.
+              fieldPath: .code
+              reason: FieldValueForbidden
+            - rule: '!(has(self.local) && has(self.local.momentum) && self.local.momentum != 0.0 && has(self.local)
+                && has(self.local.optimizer) && self.local.optimizer in ["adam"])'
               message: adam has a momentum of its own. Remove it, or use sgd or rmsprop.
               fieldPath: .local.momentum
               reason: FieldValueForbidden
-            - rule: '!(self.algorithm.name == ''fedsgd'' && (self.local.epochs != 1 || self.local.optimizer
-                != ''sgd'' || self.local.momentum > 0.0 || (has(self.local.batchSize) && self.local.batchSize
-                != 0)))'
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && has(self.algorithm) && has(self.algorithm.factory))'
+              message: this and algorithm.factory both choose the algorithm. Remove one of the two.
+              fieldPath: .algorithm.name
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.args) && !(has(self.algorithm) && has(self.algorithm.factory)))'
+              message: it needs algorithm.factory. Add that, or remove it.
+              fieldPath: .algorithm.args
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.stepSize) && !(has(self.algorithm) &&
+                has(self.algorithm.name) && self.algorithm.name in ["fsvrg"]))'
+              message: it has an effect only where algorithm.name is fsvrg. Set that, or remove it.
+              fieldPath: .algorithm.stepSize
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.minAge) && !(has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["coop"]))'
+              message: it has an effect only where algorithm.name is coop. Set that, or remove it.
+              fieldPath: .algorithm.minAge
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.maxAge) && !(has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["coop"]))'
+              message: it has an effect only where algorithm.name is coop. Set that, or remove it.
+              fieldPath: .algorithm.maxAge
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.buffer) && !(has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["fedbuff"]))'
+              message: it has an effect only where algorithm.name is fedbuff. Set that, or remove it.
+              fieldPath: .algorithm.buffer
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.mu) && !(has(self.algorithm) && has(self.algorithm.name)
+                && self.algorithm.name in ["fedprox"]))'
+              message: it has an effect only where algorithm.name is fedprox. Set that, or remove it.
+              fieldPath: .algorithm.mu
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["fedsgd"]
+                && ((has(self.local) && has(self.local.epochs) && self.local.epochs != 1 || has(self.local)
+                && has(self.local.batchSize) && self.local.batchSize != 0) || (has(self.local) && has(self.local.optimizer)
+                && self.local.optimizer != "sgd" || has(self.local) && has(self.local.momentum) && self.local.momentum
+                != 0.0)))'
               message: fedsgd takes one plain step on all of a client's rows. Remove epochs, batchSize,
                 optimizer and momentum, or use fedavg.
               fieldPath: .local
               reason: FieldValueForbidden
-            - rule: '!(self.algorithm.name == ''centralized'' && (has(self.clients.partition) || has(self.clients.count)
-                || has(self.clients.samples) || has(self.clients.labelShards) || has(self.clients.alpha)
-                || has(self.clients.imbalance) || has(self.clients.perRound) || has(self.clients.fraction)))'
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["centralized"]
+                && (((((((has(self.clients) && has(self.clients.partition) || has(self.clients) && has(self.clients.count))
+                || has(self.clients) && has(self.clients.samples)) || has(self.clients) && has(self.clients.labelShards))
+                || has(self.clients) && has(self.clients.alpha)) || has(self.clients) && has(self.clients.imbalance))
+                || has(self.clients) && has(self.clients.perRound)) || has(self.clients) && has(self.clients.fraction)))'
               message: centralized training has no clients. Remove the section.
               fieldPath: .clients
               reason: FieldValueForbidden
-            - rule: '!(self.algorithm.name == ''centralized'' && (self.server.optimizer != ''sgd'' ||
-                self.server.aggregate != ''mean'' || has(self.server.learningRate) || has(self.server.momentum)))'
-              message: centralized training has no server step. Remove the section, and set local instead.
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["centralized"]
+                && has(self.simulation))'
+              message: centralized training has no devices. Remove the section.
+              fieldPath: .simulation
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["centralized",
+                "coop"] && (((((has(self.server) && has(self.server.optimizer) && self.server.optimizer
+                != "sgd" || has(self.server) && has(self.server.learningRate)) || has(self.server) &&
+                has(self.server.momentum)) || has(self.server) && has(self.server.aggregate) && self.server.aggregate
+                != "mean") || has(self.server) && has(self.server.trim)) || has(self.server) && has(self.server.tolerate)))'
+              message: centralized and coop have no server optimiser or rule. Remove the section.
               fieldPath: .server
               reason: FieldValueForbidden
-            - rule: '!(self.algorithm.name == ''centralized'' && (self.local.epochs != 1 || has(self.local.shardSamples)))'
-              message: a centralized round is one epoch on one core. Remove epochs and shardSamples, and
-                set stop.rounds.
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["centralized"]
+                && (has(self.local) && has(self.local.epochs) && self.local.epochs != 1 || has(self.local)
+                && has(self.local.shardSamples)))'
+              message: a centralized round is one epoch, as one task. Remove epochs and shardSamples,
+                and set stop.rounds.
               fieldPath: .local
               reason: FieldValueForbidden
-            - rule: '!(self.algorithm.name == ''centralized'' && has(self.stop.uploads))'
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["centralized"]
+                && has(self.stop) && has(self.stop.uploads))'
               message: centralized training uploads nothing. Use stop.rounds.
               fieldPath: .stop.uploads
               reason: FieldValueForbidden
-            - rule: '!(self.data.task == ''regression'' && has(self.stop.accuracy))'
-              message: a regression has no accuracy. Use stop.patience or stop.rounds.
-              fieldPath: .stop.accuracy
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["fsvrg",
+                "coop"] && (has(self.clients) && has(self.clients.fraction) && self.clients.fraction !=
+                1.0 || has(self.clients) && has(self.clients.perRound) && has(self.clients) && has(self.clients.count)
+                && self.clients.perRound < self.clients.count))'
+              message: all clients take part in fsvrg and coop. Remove perRound and fraction.
+              fieldPath: .clients
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["fsvrg"]
+                && (has(self.local) && has(self.local.batchSize) && self.local.batchSize != 1 || (((((has(self.local)
+                && has(self.local.epochs) && self.local.epochs != 1 || has(self.local) && has(self.local.optimizer)
+                && self.local.optimizer != "sgd") || has(self.local) && has(self.local.learningRate) &&
+                self.local.learningRate != 0.05) || has(self.local) && has(self.local.decay) && self.local.decay
+                != 0.0) || has(self.local) && has(self.local.momentum) && self.local.momentum != 0.0)
+                || has(self.local) && has(self.local.weightDecay) && self.local.weightDecay != 0.0)))'
+              message: fsvrg makes one pass, a row a step, at algorithm.stepSize. Of this section, only
+                shuffle and shardSamples apply.
+              fieldPath: .local
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["scaffold"]
+                && (has(self.local) && has(self.local.optimizer) && self.local.optimizer != "sgd" || has(self.local)
+                && has(self.local.momentum) && self.local.momentum != 0.0))'
+              message: scaffold reads a gradient from plain SGD steps. Remove optimizer and momentum.
+              fieldPath: .local
+              reason: FieldValueForbidden
+            - rule: '!((has(self.algorithm) && has(self.algorithm.minAge) && has(self.clients) && has(self.clients.count)
+                && self.algorithm.minAge >= self.clients.count || has(self.algorithm) && has(self.algorithm.minAge)
+                && has(self.algorithm) && has(self.algorithm.maxAge) && 2 * self.algorithm.minAge > self.algorithm.maxAge))'
+              message: this age filter can deadlock. Keep minAge below the number of clients, and maxAge
+                at 2 × minAge or more.
+              fieldPath: .algorithm.minAge
+              reason: FieldValueForbidden
+            - rule: '!(has(self.server) && has(self.server.trim) && !(has(self.server) && has(self.server.aggregate)
+                && self.server.aggregate in ["trimmedMean"]))'
+              message: it has an effect only where server.aggregate is trimmedMean. Set that, or remove
+                it.
+              fieldPath: .server.trim
+              reason: FieldValueForbidden
+            - rule: '!(has(self.server) && has(self.server.tolerate) && !(has(self.server) && has(self.server.aggregate)
+                && self.server.aggregate in ["krum"]))'
+              message: it has an effect only where server.aggregate is krum. Set that, or remove it.
+              fieldPath: .server.tolerate
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["fedbuff",
+                "scaffold"] && has(self.server) && has(self.server.aggregate) && self.server.aggregate
+                != "mean")'
+              message: fedbuff and scaffold are defined on the mean. Remove it, or use fedavg.
+              fieldPath: .server.aggregate
+              reason: FieldValueForbidden
+            - rule: '!(has(self.server) && has(self.server.aggregate) && self.server.aggregate in ["krum"]
+                && (has(self.clients) && has(self.clients.perRound) && has(self.server) && has(self.server.tolerate)
+                && self.clients.perRound < 2 * self.server.tolerate + 3 || !(has(self.server) && has(self.server.tolerate))
+                && has(self.clients) && has(self.clients.perRound) && self.clients.perRound < 5))'
+              message: krum needs a cohort of at least 2 × server.tolerate + 3. Raise clients.perRound.
+              fieldPath: .server.aggregate
+              reason: FieldValueForbidden
+            - rule: '!(has(self.simulation) && has(self.simulation.minReports) && has(self.clients) &&
+                has(self.clients.perRound) && self.simulation.minReports > self.clients.perRound)'
+              message: the quorum is larger than the cohort, so every round would be abandoned. Lower
+                it.
+              fieldPath: .simulation.minReports
+              reason: FieldValueForbidden
+            - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name in ["coop",
+                "fedbuff"] && ((((has(self.simulation) && has(self.simulation.roundTimeoutSeconds) ||
+                has(self.simulation) && has(self.simulation.minReports)) || has(self.simulation) && has(self.simulation.overSelect))
+                || has(self.simulation) && has(self.simulation.checkIn)) || has(self.simulation) && has(self.simulation.checkInSeconds)))'
+              message: coop and fedbuff never wait for a cohort. Remove roundTimeoutSeconds, minReports,
+                overSelect, checkIn and checkInSeconds.
+              fieldPath: .simulation
+              reason: FieldValueForbidden
+            - rule: '!(has(self.simulation) && has(self.simulation.checkInSeconds) && has(self.simulation)
+                && has(self.simulation.checkIn) && self.simulation.checkIn in ["server"])'
+              message: devices do not call in where checkIn is server. Remove it.
+              fieldPath: .simulation.checkInSeconds
+              reason: FieldValueForbidden
+            - rule: '!(has(self.simulation) && has(self.simulation.faulty) && has(self.simulation.faulty.factor)
+                && !(has(self.simulation) && has(self.simulation.faulty) && has(self.simulation.faulty.kind)
+                && self.simulation.faulty.kind in ["scale", "noise"]))'
+              message: it has an effect only where simulation.faulty.kind is scale or noise. Set that,
+                or remove it.
+              fieldPath: .simulation.faulty.factor
               reason: FieldValueForbidden
             - rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)'
               message: it defines the training, so it cannot change. Delete the job first, or use a new

@@ -3,26 +3,38 @@
 from typing import Any, TypeVar
 
 from fedfare_core.spec.base import Section
-from fedfare_core.spec.job import FLJob
+from fedfare_core.spec.job import FLJob, Spec
+from fedfare_core.spec.simulation import PROFILES, ROUND_FIELDS, Simulation
+from fedfare_core.spec.training import Server
 
 S = TypeVar("S", bound=Section)
 
+_ALGORITHM_DEFAULTS: dict[str | None, dict[str, Any]] = {
+    "fsvrg": {"step_size": 1.0},
+    "fedbuff": {"buffer": 10},
+    "fedprox": {"mu": 0.01},
+}
+_RULE_DEFAULTS: dict[str, dict[str, Any]] = {"trimmedMean": {"trim": 0.2}, "krum": {"tolerate": 1}}
+_FAULT_FACTORS = {"scale": -10.0, "noise": 10.0}
+
 
 def with_defaults(job: FLJob) -> FLJob:
-    """The job with every default filled in, apart from those of `clients`, which need the data."""
+    """The job with every default filled in, apart from those that need the data."""
     spec = job.spec
+    name = spec.algorithm.name or (None if spec.algorithm.factory else "fedavg")
     sections: dict[str, Section] = {
-        "local": filled(spec.local, batch_size=0 if spec.algorithm.name == "fedsgd" else 10)
+        "algorithm": filled(spec.algorithm, name=name, **_ALGORITHM_DEFAULTS.get(name, {})),
+        "local": filled(spec.local, batch_size={"fedsgd": 0, "fsvrg": 1}.get(name or "", 10)),
     }
     if spec.model.factory is None:
         hidden = None if spec.model.name == "cnn" else [200, 200]
         sections["model"] = filled(spec.model, name="mlp", hidden=hidden)
-    if spec.algorithm.name != "centralized":
-        sections["server"] = filled(
-            spec.server,
-            learning_rate=1.0 if spec.server.optimizer == "sgd" else 0.01,
-            momentum=0.9 if spec.server.optimizer in ("adam", "yogi") else 0.0,
-        )
+    if name in ("fsvrg", "coop"):
+        sections["clients"] = filled(spec.clients, fraction=None if spec.clients.per_round else 1.0)
+    if name not in ("centralized", "coop"):
+        sections["server"] = _server(spec.server)
+    if name != "centralized":
+        sections["simulation"] = _simulation(spec)
     if spec.stop.uploads is None:
         sections["stop"] = filled(spec.stop, rounds=100)
     return with_sections(job, **sections)
@@ -36,3 +48,24 @@ def filled(section: S, **defaults: Any) -> S:
 
 def with_sections(job: FLJob, **sections: Section) -> FLJob:
     return job.model_copy(update={"spec": job.spec.model_copy(update=sections)})
+
+
+def _server(server: Server) -> Server:
+    return filled(
+        server,
+        learning_rate=1.0 if server.optimizer == "sgd" else 0.01,
+        momentum=0.9 if server.optimizer in ("adam", "yogi") else 0.0,
+        **_RULE_DEFAULTS.get(server.aggregate, {}),
+    )
+
+
+def _simulation(spec: Spec) -> Simulation:
+    simulation = spec.simulation or Simulation()
+    defaults = {"min_reports": 1, "check_in": "device", **PROFILES[simulation.profile]}
+    if simulation.check_in == "server":
+        del defaults["check_in_seconds"]
+    if spec.algorithm.name in ("coop", "fedbuff"):
+        defaults = {name: value for name, value in defaults.items() if name not in ROUND_FIELDS}
+    if faulty := simulation.faulty:
+        faulty = filled(faulty, factor=_FAULT_FACTORS.get(faulty.kind))
+    return filled(simulation.model_copy(update={"faulty": faulty}), **defaults)

@@ -9,6 +9,7 @@ from fedfare_core.spec.budget import Budget
 from fedfare_core.spec.data import Clients, Data
 from fedfare_core.spec.forecast import Forecast
 from fedfare_core.spec.pods import Code, Pod, Workers
+from fedfare_core.spec.simulation import Simulation
 from fedfare_core.spec.training import Algorithm, Checkpoint, Evaluate, Local, Model, Server, Stop
 
 NAME = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
@@ -47,6 +48,7 @@ class Spec(Section):
     algorithm: Algorithm = Field(default_factory=Algorithm)
     local: Local = Field(default_factory=Local)
     server: Server = Field(default_factory=Server)
+    simulation: Simulation | None = None
     evaluate: Evaluate = Field(default_factory=Evaluate)
     stop: Stop = Field(default_factory=Stop)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)

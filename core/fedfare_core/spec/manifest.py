@@ -12,7 +12,7 @@ from fedfare_core.errors import InputError
 from fedfare_core.spec.explain import dotted, explain
 from fedfare_core.spec.job import FLJob
 from fedfare_core.spec.overrides import apply_overrides, field_path
-from fedfare_core.spec.rules import RULES
+from fedfare_core.spec.rules import broken_rule
 from fedfare_core.spec.yaml_text import FieldPath, Parsed, read_yaml
 
 # What the API server adds, so that the output of `kubectl get -o yaml` is a job too.
@@ -91,9 +91,8 @@ def _validated(document: Parsed, origin: str, overrides: Mapping[str, Any]) -> F
         job = FLJob.model_validate(_as_written(manifest), by_name=False)
     except ValidationError as error:
         raise refusal(*explain(error, FLJob)) from None
-    for rule in RULES:
-        if rule.broken(job.spec):
-            raise refusal(field_path(rule.field), rule.message)
+    if rule := broken_rule(job.spec):
+        raise refusal(field_path(rule.field), rule.message)
     return job
 
 

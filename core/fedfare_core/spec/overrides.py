@@ -12,7 +12,9 @@ _REPLACES = {
     "clients.fraction": ("clients.perRound",),
     "model.name=cnn": ("model.hidden",),
     "algorithm.name=fedsgd": ("local.epochs", "local.batchSize"),
-    "algorithm.name=centralized": ("clients", "server", "local.epochs", "local.shardSamples"),
+    "algorithm.name=centralized": ("clients", "server", "simulation", "local.epochs"),
+    "algorithm.name=fsvrg": ("clients.perRound", "clients.fraction", "local"),
+    "algorithm.name=coop": ("clients.perRound", "clients.fraction", "server"),
 }
 
 

@@ -1,160 +1,221 @@
 """Combinations of fields that cannot work, or in which a field would have no effect.
 
-Each rule is stated twice, side by side: in Python for `fedfare validate`, and in CEL for the API
-server, where `self` is the spec with the CRD's defaults applied.
+`fedfare validate` and the API server refuse the same ones, with the same words.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from operator import gt, lt
 
-from fedfare_core.spec.data import Clients
+from pydantic.alias_generators import to_camel
+
+from fedfare_core.spec.conditions import Condition, changes, given, holds, is_not, is_one_of
+from fedfare_core.spec.data import NAMED_SETS, Clients
 from fedfare_core.spec.job import Spec
-from fedfare_core.spec.training import Server
+from fedfare_core.spec.simulation import ROUND_FIELDS
+from fedfare_core.spec.training import Local, Server
 
 
 @dataclass(frozen=True)
 class Rule:
     field: str
     message: str
-    broken: Callable[[Spec], bool]
-    broken_cel: str
+    broken: Condition
+
+    @property
+    def broken_cel(self) -> str:
+        return self.broken.cel
 
 
-def _partition_is(*names: str) -> str:
-    return f"(has(self.clients.partition) && self.clients.partition in {list(names)})"
+def broken_rule(spec: Spec) -> Rule | None:
+    return next((rule for rule in RULES if rule.broken.test(spec)), None)
 
 
-_CENTRALIZED = "self.algorithm.name == 'centralized'"
-_FEDSGD = "self.algorithm.name == 'fedsgd'"
-_BY_LABEL = ("shards", "singleLabel", "dirichlet")
+def _either(field: str, other: str, both_do: str) -> Rule:
+    message = f"this and {other} both {both_do}. Remove one of the two."
+    return Rule(field, message, given(field) & given(other))
 
-RULES = (
-    Rule(
-        "data.testFraction",
-        "data.test already gives the test rows. Remove one of the two.",
-        lambda s: s.data.test is not None and s.data.test_fraction is not None,
-        "has(self.data.test) && has(self.data.testFraction)",
-    ),
-    Rule(
-        "clients.fraction",
-        "perRound and fraction both set the cohort's size. Remove one of the two.",
-        lambda s: s.clients.per_round is not None and s.clients.fraction is not None,
-        "has(self.clients.perRound) && has(self.clients.fraction)",
-    ),
+
+def _only_with(field: str, choice: str, *values: str) -> Rule:
+    message = (
+        f"it has an effect only where {choice} is {' or '.join(values)}. Set that, or remove it."
+    )
+    return Rule(field, message, given(field) & ~is_one_of(choice, *values))
+
+
+def _needs(field: str, other: str) -> Rule:
+    return Rule(field, f"it needs {other}. Add that, or remove it.", given(field) & ~given(other))
+
+
+def _algorithm(*names: str) -> Condition:
+    return is_one_of("algorithm.name", *names)
+
+
+_REGRESSION = is_one_of("data.task", "regression")
+_HAS_100_CLIENTS = is_one_of("data.source", *NAMED_SETS) & ~given("data.client", "clients.count")
+
+_DATA = (
+    _either("data.testFraction", "data.test", "give the test rows"),
+    _either("clients.fraction", "clients.perRound", "set the cohort's size"),
     Rule(
         "clients.perRound",
-        "the cohort is larger than the population. Lower perRound or raise clients.count.",
-        lambda s: s.clients.count is not None and (s.clients.per_round or 0) > s.clients.count,
-        "has(self.clients.perRound) && has(self.clients.count)"
-        " && self.clients.perRound > self.clients.count",
+        "the cohort is larger than the population. Lower it, or raise clients.count.",
+        holds("{} > {}", gt, "clients.perRound", "clients.count")
+        | (_HAS_100_CLIENTS & holds("{} > 100", lambda cohort: cohort > 100, "clients.perRound")),
     ),
-    Rule(
-        "clients.labelShards",
-        "only the shards partition uses it. Set clients.partition to shards, or remove it.",
-        lambda s: s.clients.label_shards is not None and s.clients.partition != "shards",
-        f"has(self.clients.labelShards) && !{_partition_is('shards')}",
-    ),
-    Rule(
-        "clients.alpha",
-        "only the dirichlet partition uses it. Set clients.partition to dirichlet, or remove it.",
-        lambda s: s.clients.alpha is not None and s.clients.partition != "dirichlet",
-        f"has(self.clients.alpha) && !{_partition_is('dirichlet')}",
-    ),
+    _only_with("clients.labelShards", "clients.partition", "shards"),
+    _only_with("clients.alpha", "clients.partition", "dirichlet"),
     Rule(
         "clients.imbalance",
         "natural clients keep the sizes that they have in the data. Remove it.",
-        lambda s: bool(s.clients.imbalance) and s.clients.partition == "natural",
-        f"has(self.clients.imbalance) && self.clients.imbalance > 0.0 && {_partition_is('natural')}",
+        is_not("clients.imbalance", 0.0) & is_one_of("clients.partition", "natural"),
     ),
     Rule(
         "clients.partition",
         "this partition deals rows out by class, and a regression has none. Use iid or natural.",
-        lambda s: s.data.task == "regression" and s.clients.partition in _BY_LABEL,
-        f"self.data.task == 'regression' && {_partition_is(*_BY_LABEL)}",
-    ),
-    Rule(
-        "model.factory",
-        "a factory replaces the built-in model. Remove model.name and model.hidden.",
-        lambda s: bool(s.model.factory) and (s.model.name, s.model.hidden) != (None, None),
-        "has(self.model.factory) && (has(self.model.name) || has(self.model.hidden))",
-    ),
-    Rule(
-        "model.hidden",
-        "the cnn's layers are fixed. Remove it, or use the mlp.",
-        lambda s: s.model.name == "cnn" and s.model.hidden is not None,
-        "has(self.model.name) && self.model.name == 'cnn' && has(self.model.hidden)",
-    ),
-    Rule(
-        "model.args",
-        "only a factory takes arguments. Add model.factory, or remove them.",
-        lambda s: s.model.args is not None and s.model.factory is None,
-        "has(self.model.args) && !has(self.model.factory)",
-    ),
-    Rule(
-        "code",
-        "nothing would be loaded from it. Add model.factory, or remove it.",
-        lambda s: s.code is not None and s.model.factory is None,
-        "has(self.code) && !has(self.model.factory)",
-    ),
-    Rule(
-        "model.weights",
-        "resumeFrom already gives the starting weights. Remove one of the two.",
-        lambda s: s.model.weights is not None and s.resume_from is not None,
-        "has(self.model.weights) && has(self.resumeFrom)",
-    ),
-    Rule(
-        "local.momentum",
-        "adam has a momentum of its own. Remove it, or use sgd or rmsprop.",
-        lambda s: s.local.momentum > 0 and s.local.optimizer == "adam",
-        "self.local.momentum > 0.0 && self.local.optimizer == 'adam'",
-    ),
-    Rule(
-        "local",
-        "fedsgd takes one plain step on all of a client's rows. Remove epochs, batchSize, "
-        "optimizer and momentum, or use fedavg.",
-        lambda s: (
-            s.algorithm.name == "fedsgd"
-            and (s.local.epochs, s.local.batch_size or 0, s.local.optimizer, s.local.momentum)
-            != (1, 0, "sgd", 0)
-        ),
-        f"{_FEDSGD} && (self.local.epochs != 1 || self.local.optimizer != 'sgd'"
-        " || self.local.momentum > 0.0 || (has(self.local.batchSize) && self.local.batchSize != 0))",
-    ),
-    Rule(
-        "clients",
-        "centralized training has no clients. Remove the section.",
-        lambda s: s.algorithm.name == "centralized" and s.clients != Clients(),
-        f"{_CENTRALIZED} && ("
-        + " || ".join(f"has(self.clients.{f.alias})" for f in Clients.model_fields.values())
-        + ")",
-    ),
-    Rule(
-        "server",
-        "centralized training has no server step. Remove the section, and set local instead.",
-        lambda s: s.algorithm.name == "centralized" and s.server != Server(),
-        f"{_CENTRALIZED} && (self.server.optimizer != 'sgd' || self.server.aggregate != 'mean'"
-        " || has(self.server.learningRate) || has(self.server.momentum))",
-    ),
-    Rule(
-        "local",
-        "a centralized round is one epoch on one core. Remove epochs and shardSamples, and set "
-        "stop.rounds.",
-        lambda s: (
-            s.algorithm.name == "centralized"
-            and (s.local.epochs, s.local.shard_samples) != (1, None)
-        ),
-        f"{_CENTRALIZED} && (self.local.epochs != 1 || has(self.local.shardSamples))",
-    ),
-    Rule(
-        "stop.uploads",
-        "centralized training uploads nothing. Use stop.rounds.",
-        lambda s: s.algorithm.name == "centralized" and s.stop.uploads is not None,
-        f"{_CENTRALIZED} && has(self.stop.uploads)",
+        _REGRESSION & is_one_of("clients.partition", "shards", "singleLabel", "dirichlet"),
     ),
     Rule(
         "stop.accuracy",
         "a regression has no accuracy. Use stop.patience or stop.rounds.",
-        lambda s: s.data.task == "regression" and s.stop.accuracy is not None,
-        "self.data.task == 'regression' && has(self.stop.accuracy)",
+        _REGRESSION & given("stop.accuracy"),
     ),
 )
+
+_MODEL = (
+    _either("model.name", "model.factory", "choose the model"),
+    Rule(
+        "model.hidden",
+        "only the mlp has hidden widths. Remove it.",
+        given("model.hidden") & (given("model.factory") | is_one_of("model.name", "cnn")),
+    ),
+    _needs("model.args", "model.factory"),
+    _either("model.weights", "resumeFrom", "give the starting weights"),
+    Rule(
+        "code",
+        "nothing would be loaded from it. Add model.factory or algorithm.factory, or remove it.",
+        given("code") & ~given("model.factory", "algorithm.factory"),
+    ),
+    Rule(
+        "local.momentum",
+        "adam has a momentum of its own. Remove it, or use sgd or rmsprop.",
+        is_not("local.momentum", 0.0) & is_one_of("local.optimizer", "adam"),
+    ),
+)
+
+_NOT_PLAIN_SGD = is_not("local.optimizer", "sgd") | is_not("local.momentum", 0.0)
+
+_ALGORITHMS = (
+    _either("algorithm.name", "algorithm.factory", "choose the algorithm"),
+    _needs("algorithm.args", "algorithm.factory"),
+    _only_with("algorithm.stepSize", "algorithm.name", "fsvrg"),
+    _only_with("algorithm.minAge", "algorithm.name", "coop"),
+    _only_with("algorithm.maxAge", "algorithm.name", "coop"),
+    _only_with("algorithm.buffer", "algorithm.name", "fedbuff"),
+    _only_with("algorithm.mu", "algorithm.name", "fedprox"),
+    Rule(
+        "local",
+        "fedsgd takes one plain step on all of a client's rows. Remove epochs, batchSize, "
+        "optimizer and momentum, or use fedavg.",
+        _algorithm("fedsgd")
+        & (is_not("local.epochs", 1) | is_not("local.batchSize", 0) | _NOT_PLAIN_SGD),
+    ),
+    Rule(
+        "clients",
+        "centralized training has no clients. Remove the section.",
+        _algorithm("centralized") & changes("clients", Clients),
+    ),
+    Rule(
+        "simulation",
+        "centralized training has no devices. Remove the section.",
+        _algorithm("centralized") & given("simulation"),
+    ),
+    Rule(
+        "server",
+        "centralized and coop have no server optimiser or rule. Remove the section.",
+        _algorithm("centralized", "coop") & changes("server", Server),
+    ),
+    Rule(
+        "local",
+        "a centralized round is one epoch, as one task. Remove epochs and shardSamples, and set "
+        "stop.rounds.",
+        _algorithm("centralized") & (is_not("local.epochs", 1) | given("local.shardSamples")),
+    ),
+    Rule(
+        "stop.uploads",
+        "centralized training uploads nothing. Use stop.rounds.",
+        _algorithm("centralized") & given("stop.uploads"),
+    ),
+    Rule(
+        "clients",
+        "all clients take part in fsvrg and coop. Remove perRound and fraction.",
+        _algorithm("fsvrg", "coop")
+        & (
+            is_not("clients.fraction", 1.0)
+            | holds("{} < {}", lt, "clients.perRound", "clients.count")
+        ),
+    ),
+    Rule(
+        "local",
+        "fsvrg makes one pass, a row a step, at algorithm.stepSize. Of this section, only shuffle "
+        "and shardSamples apply.",
+        _algorithm("fsvrg")
+        & (
+            is_not("local.batchSize", 1)
+            | changes("local", Local, but=("batchSize", "shuffle", "shardSamples"))
+        ),
+    ),
+    Rule(
+        "local",
+        "scaffold reads a gradient from plain SGD steps. Remove optimizer and momentum.",
+        _algorithm("scaffold") & _NOT_PLAIN_SGD,
+    ),
+    Rule(
+        "algorithm.minAge",
+        "this age filter can deadlock. Keep minAge below the number of clients, and maxAge at "
+        "2 × minAge or more.",
+        holds("{} >= {}", lambda age, count: age >= count, "algorithm.minAge", "clients.count")
+        | holds(
+            "2 * {} > {}", lambda low, high: 2 * low > high, "algorithm.minAge", "algorithm.maxAge"
+        ),
+    ),
+)
+
+_ROUNDS = (
+    _only_with("server.trim", "server.aggregate", "trimmedMean"),
+    _only_with("server.tolerate", "server.aggregate", "krum"),
+    Rule(
+        "server.aggregate",
+        "fedbuff and scaffold are defined on the mean. Remove it, or use fedavg.",
+        _algorithm("fedbuff", "scaffold") & is_not("server.aggregate", "mean"),
+    ),
+    Rule(
+        "server.aggregate",
+        "krum needs a cohort of at least 2 × server.tolerate + 3. Raise clients.perRound.",
+        is_one_of("server.aggregate", "krum")
+        & (
+            holds(
+                "{} < 2 * {} + 3", lambda n, f: n < 2 * f + 3, "clients.perRound", "server.tolerate"
+            )
+            | (~given("server.tolerate") & holds("{} < 5", lambda n: n < 5, "clients.perRound"))
+        ),
+    ),
+    Rule(
+        "simulation.minReports",
+        "the quorum is larger than the cohort, so every round would be abandoned. Lower it.",
+        holds("{} > {}", gt, "simulation.minReports", "clients.perRound"),
+    ),
+    Rule(
+        "simulation",
+        "coop and fedbuff never wait for a cohort. Remove roundTimeoutSeconds, minReports, "
+        "overSelect, checkIn and checkInSeconds.",
+        _algorithm("coop", "fedbuff") & given(*(f"simulation.{to_camel(f)}" for f in ROUND_FIELDS)),
+    ),
+    Rule(
+        "simulation.checkInSeconds",
+        "devices do not call in where checkIn is server. Remove it.",
+        given("simulation.checkInSeconds") & is_one_of("simulation.checkIn", "server"),
+    ),
+    _only_with("simulation.faulty.factor", "simulation.faulty.kind", "scale", "noise"),
+)
+
+RULES = (*_DATA, *_MODEL, *_ALGORITHMS, *_ROUNDS)

@@ -32,12 +32,40 @@ class Model(Section):
 
 
 class Algorithm(Section):
-    """The federated algorithm."""
+    """The federated algorithm: a built-in one, or your own."""
 
-    name: Literal["fedavg", "fedsgd", "centralized"] = Field(
-        "fedavg",
-        description="centralized is the baseline: all rows in one place, an epoch a round.",
+    name: (
+        Literal[
+            "fedavg", "fedsgd", "centralized", "fsvrg", "coop", "fedbuff", "fedprox", "scaffold"
+        ]
+        | None
+    ) = Field(
+        None,
+        description="A built-in algorithm (fedavg, unless there is a factory). centralized is the "
+        "baseline: all rows in one place, an epoch a round.",
     )
+    step_size: float | None = Field(None, gt=0, le=1e30, description="FSVRG's h (1).")
+    min_age: int | None = Field(
+        None,
+        ge=0,
+        description="CO-OP's b_l: a client with a newer model trains on (a sixth of the clients).",
+    )
+    max_age: int | None = Field(
+        None,
+        ge=0,
+        description="CO-OP's b_u: the work of a client with an older model is dropped (half the "
+        "clients, and at least 2 × minAge).",
+    )
+    buffer: int | None = Field(None, ge=1, description="Updates in a FedBuff step (10).")
+    mu: float | None = Field(None, ge=0, le=1e30, description="FedProx's μ (0.01).")
+    factory: str | None = Field(
+        None,
+        max_length=1024,
+        pattern=CODE_REFERENCE,
+        description="Your own algorithm: package.module:Class or file.py:Class, a subclass of "
+        "fedfare.algorithms.Algorithm.",
+    )
+    args: dict[str, Any] | None = Field(None, description="Keyword arguments for that class.")
 
 
 class Local(Section):
@@ -82,8 +110,16 @@ class Server(Section):
         lt=1,
         description="Momentum for sgd, β₁ for the others (0.9 for adam and yogi, else 0).",
     )
-    aggregate: Literal["mean"] = Field(
-        "mean", description="How updates are combined. The mean weighs each client by its rows."
+    aggregate: Literal["mean", "median", "trimmedMean", "krum"] = Field(
+        "mean",
+        description="How updates are combined. The mean weighs each client by its rows; the robust "
+        "rules count each once.",
+    )
+    trim: float | None = Field(
+        None, ge=0, lt=0.5, description="The share that trimmedMean drops from each end (0.2)."
+    )
+    tolerate: int | None = Field(
+        None, ge=0, description="Krum's f: how many faulty clients a round may hold (1)."
     )
 
 

@@ -1,9 +1,11 @@
 """What the subcommands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="An FLJob manifest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Settings = Annotated[
     list[str] | None,

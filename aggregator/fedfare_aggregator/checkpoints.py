@@ -1,0 +1,105 @@
+"""Saves and restores all of a run's state.
+
+A checkpoint counts once its manifest is written, last. Two are kept, so a damaged one is survived.
+"""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+
+from fedfare_aggregator.books import Books
+from fedfare_aggregator.progress import Progress
+from fedfare_core.documents import Document
+from fedfare_core.errors import InputError, NewerFormatError
+from fedfare_core.store import MissingKeyError, Store
+from fedfare_core.tensors import Tensors
+
+PREFIX = "checkpoints/"
+_KEPT = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    books: Books
+    tensors: Tensors
+    history_tail: bytes
+
+
+class _Manifest(Document):
+    progress: Progress
+    books: Books
+    history_tail: str
+    tensors_sha256: str
+
+
+class Checkpoints:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._blobs_by_round: dict[int, list[str]] = {}
+
+    @property
+    def blobs(self) -> set[str]:
+        """What the kept checkpoints point to."""
+        return {key for keys in self._blobs_by_round.values() for key in keys}
+
+    def has(self, round_number: int) -> bool:
+        return round_number in self._blobs_by_round
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        number, tensors = checkpoint.progress.round, checkpoint.tensors.to_bytes()
+        manifest = _Manifest(
+            progress=checkpoint.progress,
+            books=checkpoint.books,
+            history_tail=checkpoint.history_tail.decode(),
+            tensors_sha256=hashlib.sha256(tensors).hexdigest(),
+        )
+        self._store.put(_tensors_key(number), tensors)
+        self._store.put(_manifest_key(number), manifest.model_dump_json().encode())
+        self._blobs_by_round[number] = checkpoint.books.blobs()
+        for old in sorted(self._blobs_by_round)[:-_KEPT]:
+            self._store.delete(_manifest_key(old), _tensors_key(old))
+            del self._blobs_by_round[old]
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole. None if there is none, and an error if all are damaged."""
+        keys = [key for key in self._store.list(PREFIX) if key.endswith(".json")]
+        whole = [found for key in keys[-_KEPT:] if (found := self._read(key))]
+        if keys and not whole:
+            raise InputError(
+                f"Every checkpoint in {self._store} is damaged. Remove {PREFIX} to train from the "
+                "start."
+            )
+        self._blobs_by_round = {found.progress.round: found.books.blobs() for found in whole}
+        return whole[-1] if whole else None
+
+    def drop_others(self) -> None:
+        """Remove what `latest` found damaged or unfinished."""
+        kept = {key(n) for n in self._blobs_by_round for key in (_manifest_key, _tensors_key)}
+        if others := set(self._store.list(PREFIX)) - kept:
+            self._store.delete(*sorted(others))
+
+    def _read(self, key: str) -> Checkpoint | None:
+        try:
+            manifest = _Manifest.from_json(self._store.get(key), f"{key} in {self._store}")
+            tensors = self._store.get(_tensors_key(manifest.progress.round))
+        except NewerFormatError:
+            raise
+        except (InputError, MissingKeyError) as error:
+            log.warning("Skipping a checkpoint: %s", error)
+            return None
+        if hashlib.sha256(tensors).hexdigest() != manifest.tensors_sha256:
+            log.warning("Skipping a checkpoint: the tensors of %s are damaged.", key)
+            return None
+        tail = manifest.history_tail.encode()
+        return Checkpoint(manifest.progress, manifest.books, Tensors.from_bytes(tensors), tail)
+
+
+def _manifest_key(round_number: int) -> str:
+    return f"{PREFIX}{round_number:09d}.json"
+
+
+def _tensors_key(round_number: int) -> str:
+    return f"{PREFIX}{round_number:09d}.safetensors"

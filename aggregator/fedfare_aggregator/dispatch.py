@@ -1,0 +1,94 @@
+"""Hands tasks to the workers, and takes their replies in a fixed order."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedfare_aggregator.blobs import Blobs
+from fedfare_aggregator.sharding import cut
+from fedfare_core.errors import InputError
+from fedfare_core.store import Requests, Store
+from fedfare_core.tasks import (
+    DescribeTask,
+    EvaluateTask,
+    ModelInfo,
+    Reply,
+    Score,
+    SurveyTask,
+    Task,
+    Workers,
+)
+from fedfare_core.tensors import Array, Tensors
+
+_EVALUATED_ROWS_A_TASK = 2500
+_MOST_EVALUATION_TASKS = 64
+
+
+class Dispatcher:
+    def __init__(self, store: Store, workers: Workers) -> None:
+        self.blobs = Blobs(store)
+        self.worker_requests: Requests = Counter()
+        self.frozen = Tensors()
+        """Published with every model."""
+        self.published_key: str | None = None
+        self._published: Tensors | None = None
+        self._workers = workers
+
+    def in_order(self, tasks: Sequence[Task]) -> Iterator[Reply]:
+        """Replies in the order of the tasks, each as soon as those before it are in."""
+        early: dict[int, Reply] = {}
+        turn = 0
+        for index, reply in self._workers.perform(tasks):
+            self.worker_requests.update(reply.requests)
+            if reply.error:
+                raise InputError(reply.error)
+            early[index] = reply
+            while turn in early:
+                yield early.pop(turn)
+                turn += 1
+
+    def publish(self, model: Tensors) -> str:
+        """The key of a model. It is stored once, and removed when the next one is published."""
+        if self.published_key is None or model is not self._published:
+            self.blobs.drop(self.published_key)
+            self.published_key, self._published = self.store_model(model), model
+        return self.published_key
+
+    def store_model(self, model: Tensors) -> str:
+        return self.blobs.put(Tensors(self.frozen | model).to_bytes())
+
+    def describe(self, weights: bytes | None) -> tuple[ModelInfo, Tensors]:
+        """What the model is like, and its first state."""
+        weights_key = None if weights is None else self.blobs.put(weights)
+        task = DescribeTask(weights=weights_key, output=self.blobs.new_key())
+        try:
+            [reply] = self.in_order([task])
+            assert reply.model
+            return reply.model, self.blobs.get(task.output)
+        finally:
+            self.blobs.drop(weights_key, task.output)
+
+    def evaluate(self, model: Tensors, rows: int) -> tuple[Score, dict[int, Score]]:
+        """The score on all test rows, and on those of each class."""
+        pieces = min(-(-rows // _EVALUATED_ROWS_A_TASK), _MOST_EVALUATION_TASKS)
+        key = self.publish(model)
+        return self._scores(
+            [
+                EvaluateTask(model=key, start=rows * n // pieces, stop=rows * (n + 1) // pieces)
+                for n in range(pieces)
+            ]
+        )
+
+    def survey(self, model: Tensors, clients: Array, sizes: Array) -> dict[int, Score]:
+        """The score on each client's own rows."""
+        key = self.publish(model)
+        shards = cut(np.minimum(sizes, SurveyTask.MOST_ROWS), 4 * _EVALUATED_ROWS_A_TASK)
+        return self._scores([SurveyTask(model=key, clients=clients[s].tolist()) for s in shards])[1]
+
+    def _scores(self, tasks: Sequence[Task]) -> tuple[Score, dict[int, Score]]:
+        total, parts = Score(), dict[int, Score]()
+        for reply in self.in_order(tasks):
+            total += reply.score
+            parts |= {part: parts.get(part, Score()) + own for part, own in reply.parts.items()}
+        return total, parts

@@ -1,0 +1,1 @@
+"""Simulated devices on a virtual clock. Nothing waits, and nothing grows with the population."""

@@ -1,0 +1,212 @@
+"""Asynchronous training: clients that train all the time, in the order of the virtual clock."""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedfare_aggregator.books import Books, DivergedError, Flight, StalledError, Tally
+from fedfare_aggregator.federation import Federation
+from fedfare_aggregator.fleet.selection import newcomer
+from fedfare_aggregator.lookahead import compute_ahead
+from fedfare_core.errors import InputError
+from fedfare_core.tensors import Tensors
+
+MAX_FLIGHTS = 10_000
+_MOST_TASKS_A_FLIGHT_A_ROUND = 1000
+
+
+@dataclass
+class Arrived:
+    flights: "Flights"
+    place: int
+    staleness: int
+    is_received: bool = False
+    trains_on: bool = False
+
+    def receive(self) -> Tensors | None:
+        self.is_received = True
+        return self.flights.receive(self)
+
+    def train_on(self) -> None:
+        self.trains_on = True
+
+
+class Flights:
+    """A cohort's worth of places. If that is everyone, each client keeps its own place."""
+
+    def __init__(self, federation: Federation, books: Books) -> None:
+        if federation.cohort > MAX_FLIGHTS:
+            raise InputError(
+                f"clients: {federation.cohort:,} clients would train at once, above the limit of "
+                f"{MAX_FLIGHTS:,} for an asynchronous algorithm. Use fewer."
+            )
+        self._federation, self._books = federation, books
+        self._blobs = federation.dispatcher.blobs
+        self._training = federation.algorithm.training("train")
+        self._is_everyone = federation.cohort == federation.partition.count
+        self._events = sorted((f.due, f.turn, place) for place, f in books.flights.items())
+        self._holders = Counter(flight.start for flight in books.flights.values())
+        self._stored: tuple[Tensors, str] | None = None
+        self._arrived: Arrived | None = None
+        self._turned_away: set[int] = set()
+        self._model, self._tally = Tensors(), Tally()
+
+    def next_arrival(self, model: Tensors, tally: Tally) -> Arrived:
+        books = self._books
+        self._tally = tally
+        self._settle(model)
+        if not books.flights:
+            for place in range(self._federation.cohort):
+                self._launch(place, place if self._is_everyone else None)
+            books.version += self._federation.algorithm.first_staleness
+        while True:
+            self._check_progress()
+            books.clock, _, place = heapq.heappop(self._events)
+            flight = books.flights[place]
+            if flight.event == "arrive":
+                self._arrived = Arrived(self, place, books.version - flight.version)
+                return self._arrived
+            if flight.event == "drop":
+                self._lose(flight, tally.dropped, is_model_lost=not self._is_everyone)
+            stays = self._is_everyone or flight.event == "start"
+            self._launch(place, *((flight.client, flight.start) if stays else ()))
+
+    def end_round(self, model: Tensors) -> None:
+        self._books.version += 1
+        self._turned_away.clear()
+        self._settle(model)
+
+    def receive(self, arrived: Arrived) -> Tensors | None:
+        flight, tally = self._finish(arrived.place), self._tally
+        tally.selected += 1
+        tally.reported += 1
+        tally.uploads += 1
+        tally.bytes_up += flight.upload_bytes
+        if flight.upload is None:
+            tally.rejected += 1
+            tally.bytes_wasted += flight.upload_bytes
+            return None
+        tally.staleness.append(arrived.staleness)
+        tally.score += flight.score
+        return self._blobs.get(flight.upload)
+
+    def _settle(self, model: Tensors) -> None:
+        """Send the client that arrived last on its way."""
+        self._model = model
+        arrived, self._arrived = self._arrived, None
+        if arrived is None:
+            return
+        flight = self._books.flights[arrived.place]
+        if arrived.trains_on and (upload := self._finish(arrived.place).upload):
+            self._tally.trained_on += 1
+            self._turned_away.add(arrived.place)
+            self._launch(arrived.place, flight.client, upload)
+            return
+        if not arrived.is_received:
+            self._lose(flight, self._tally.late, is_model_lost=True)
+        self._launch(arrived.place, flight.client if self._is_everyone else None)
+
+    def _finish(self, place: int) -> Flight:
+        """The flight with its training computed, and counted as done."""
+        federation, books = self._federation, self._books
+        if not books.flights[place].is_computed:
+            compute_ahead(federation, books, self._model, place)
+        flight = books.flights[place]
+        assert flight.client is not None
+        federation.count_steps(books, self._training, [flight.client])
+        if flight.state:
+            federation.keep_states(books, {flight.client: flight.state})
+            books.flights[place] = flight.model_copy(update={"state": None})
+        return flight
+
+    def _launch(self, place: int, client: int | None = None, start: str | None = None) -> None:
+        """Set a client, or a newcomer, to train from `start`, or else from the current model."""
+        federation, books, fleet = self._federation, self._books, self._federation.fleet
+        books.turns += 1
+        begins, down = books.clock, 0
+        if client is None:
+            busy = {flight.client for other, flight in books.flights.items() if other != place}
+            client, begins = newcomer(fleet, busy, begins, books.turns)
+        version = books.flights[place].version if start else books.version
+        if not start and (self._is_everyone or begins == books.clock):
+            start, down = self._current_key(), federation.info.model_bytes
+            self._tally.bytes_down += down
+            self._tally.check_ins += 1
+        flight = Flight(
+            event="start", due=begins, turn=books.turns, client=client, start=start, version=version
+        )
+        if client is not None:
+            begins = max(begins, self._next_hope() if place in self._turned_away else 0)
+            flight = self._timed(flight, begins, down)
+        self._replace(place, flight)
+
+    def _timed(self, flight: Flight, earliest: float, down: int) -> Flight:
+        """The flight with its next event: it starts later, or trains now and arrives or drops."""
+        federation, ids = self._federation, np.array([flight.client])
+        device = federation.fleet.devices(ids)
+        begins = float(device.available_from(earliest)[0])
+        if begins > self._books.clock:
+            return flight.model_copy(update={"due": begins})
+        rows = federation.partition.sizes(ids) * self._training.epochs
+        up = self._model.nbytes * federation.algorithm.models_uploaded
+        drops, stops = federation.fleet.fates(
+            ids, begins, device.task_seconds(rows, down + up), flight.turn
+        )
+        event = "drop" if drops[0] else "arrive"
+        return flight.model_copy(update={"event": event, "due": float(stops[0])})
+
+    def _next_hope(self) -> float:
+        """Clients that were turned away idle until one that was not is training."""
+        flights = self._books.flights.items()
+        hopes = [f.due * (f.event == "start") for p, f in flights if p not in self._turned_away]
+        return min(hopes, default=0)
+
+    def _replace(self, place: int, flight: Flight) -> None:
+        old = self._books.flights.pop(place, None)
+        if math.isfinite(flight.due):
+            self._books.flights[place] = flight
+            self._holders[flight.start] += 1
+            heapq.heappush(self._events, (flight.due, flight.turn, place))
+        if old:
+            self._holders -= Counter([old.start])
+            keys = (old.start, old.upload, old.state)
+            self._blobs.drop(*(key for key in keys if key not in self._holders))
+
+    def _current_key(self) -> str:
+        model, key = self._stored or (None, "")
+        if model is not self._model or key not in self._holders:
+            key = self._federation.dispatcher.store_model(self._model)
+            self._stored = self._model, key
+        return key
+
+    def _lose(self, flight: Flight, lost: list[int], *, is_model_lost: bool) -> None:
+        assert flight.client is not None
+        lost.append(flight.client)
+        self._tally.selected += 1
+        self._tally.bytes_wasted += self._federation.info.model_bytes * is_model_lost
+
+    def _check_progress(self) -> None:
+        tally, cohort, remaining = self._tally, self._federation.cohort, len(self._books.flights)
+        if tally.rejected > 2 * cohort + 10 * len(tally.staleness):
+            raise DivergedError("the clients' updates were not finite")
+        if self._turned_away.issuperset(self._books.flights):
+            raise StalledError(
+                f"{cohort - remaining:,} of the {cohort:,} clients have left, and "
+                + (
+                    f"the age filter turns away each of the other {remaining:,}. Keep "
+                    "algorithm.minAge below the number of clients that stay."
+                    if remaining
+                    else "none remains."
+                )
+            )
+        if (
+            tally.selected - tally.reported + tally.trained_on
+            > _MOST_TASKS_A_FLIGHT_A_ROUND * cohort
+        ):
+            raise StalledError(
+                f"{len(tally.dropped):,} tasks were dropped, {len(tally.late):,} were late and "
+                f"{tally.trained_on:,} were turned away without a server step."
+            )

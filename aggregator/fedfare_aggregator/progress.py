@@ -1,0 +1,97 @@
+"""How far a run has come, and whether it should stop."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fedfare_core.documents import Record
+from fedfare_core.spec.training import Stop
+from fedfare_core.tasks import Score
+
+# A loss this many times the untrained model's does not come back.
+_EXPLOSION = 1e6
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: Literal["Complete", "Failed", "Suspended"]
+    reason: str
+    message: str
+
+
+class Evaluation(Record):
+    round: int
+    loss: float
+    accuracy: float | None
+
+    @classmethod
+    def of(cls, round_number: int, score: Score, has_classes: bool) -> "Evaluation":
+        accuracy = score.correct / score.rows if has_classes else None
+        return cls(round=round_number, loss=score.loss / score.rows, accuracy=accuracy)
+
+    @property
+    def merit(self) -> float:
+        return -self.loss if self.accuracy is None else self.accuracy
+
+
+class Progress(Record):
+    round: int = 0
+    uploads: int = 0
+    first_loss: float
+    latest: Evaluation | None = None
+    best_accuracy: float | None = None
+    best_merit: float | None = None
+    since_best: int = 0
+    abandoned: int = 0
+    abandoned_in_a_row: int = 0
+
+    def after_round(self, uploads: int, *, is_abandoned: bool) -> "Progress":
+        changes = {
+            "round": self.round + 1,
+            "uploads": self.uploads + uploads,
+            "abandoned": self.abandoned + is_abandoned,
+            "abandoned_in_a_row": self.abandoned_in_a_row + 1 if is_abandoned else 0,
+        }
+        return self.model_copy(update=changes)
+
+    def after_evaluation(self, evaluation: Evaluation, *, is_scheduled: bool) -> "Progress":
+        changes: dict[str, object] = {"latest": evaluation}
+        if evaluation.accuracy is not None:
+            changes["best_accuracy"] = max(evaluation.accuracy, self.best_accuracy or 0)
+        # The extra evaluation of a last round must not change where a longer run stops.
+        if is_scheduled and (self.best_merit is None or evaluation.merit > self.best_merit):
+            changes |= {"best_merit": evaluation.merit, "since_best": 0}
+        elif is_scheduled:
+            changes["since_best"] = self.since_best + 1
+        return self.model_copy(update=changes)
+
+    def is_sound(self, loss: float) -> bool:
+        return math.isfinite(loss) and loss <= _EXPLOSION * max(self.first_loss, 1)
+
+
+def stop_reason(stop: Stop, progress: Progress) -> Ending | None:
+    """Why the run is complete; None while it is not."""
+    accuracy = progress.latest.accuracy if progress.latest else None
+    if stop.accuracy and accuracy and accuracy >= stop.accuracy:
+        return Ending(
+            "Complete", "AccuracyReached", f"Reached {accuracy:.2%} in round {progress.round:,}."
+        )
+    if stop.patience and progress.since_best >= stop.patience:
+        return Ending(
+            "Complete",
+            "PatienceExhausted",
+            f"The last {progress.since_best:,} evaluations were no better.",
+        )
+    if stop.rounds and progress.round >= stop.rounds:
+        return Ending("Complete", "RoundsReached", f"Reached round {progress.round:,}.")
+    if stop.uploads and progress.uploads >= stop.uploads:
+        return Ending("Complete", "UploadsReached", f"Reached {progress.uploads:,} uploads.")
+    return None
+
+
+def rounds_left(stop: Stop, progress: Progress) -> float | None:
+    """Until the nearer of `rounds` and `uploads`. None before a round has shown the pace."""
+    limits: list[float] = [stop.rounds - progress.round] if stop.rounds else []
+    if stop.uploads and progress.uploads:
+        limits.append((stop.uploads - progress.uploads) * progress.round / progress.uploads)
+    return max(0, min(limits)) if limits else None

@@ -1,0 +1,71 @@
+"""Turns a run's counts and scores into what its users read."""
+
+import math
+
+import numpy as np
+
+from fedfare_aggregator.books import Tally
+from fedfare_aggregator.progress import Evaluation, Progress
+from fedfare_core.data import DatasetInfo
+from fedfare_core.outputs import ClientAccuracy, RoundRecord
+from fedfare_core.tasks import Score
+
+
+def round_record(
+    progress: Progress, tally: Tally, data: DatasetInfo, seconds: float, simulated_seconds: float
+) -> RoundRecord:
+    trained = None
+    if tally.score.rows:
+        trained = Evaluation.of(progress.round, tally.score, bool(data.classes))
+    tested = (
+        progress.latest if progress.latest and progress.latest.round == progress.round else None
+    )
+    return RoundRecord(
+        round=progress.round,
+        selected=tally.selected,
+        reported=tally.reported,
+        rejected=tally.rejected,
+        uploads=progress.uploads,
+        bytes_down=tally.bytes_down,
+        bytes_up=tally.bytes_up,
+        train_loss=trained.loss if trained and math.isfinite(trained.loss) else None,
+        train_accuracy=trained.accuracy if trained else None,
+        test_loss=tested.loss if tested else None,
+        test_accuracy=tested.accuracy if tested else None,
+        test_rmse=rmse(tested, data) if tested else None,
+        seconds=round(seconds, 6),
+        simulated_seconds=round(simulated_seconds, 6),
+        check_ins=tally.check_ins,
+        dropped=len(tally.dropped),
+        late=len(tally.late),
+        dropped_clients=tally.dropped or None,
+        late_clients=tally.late or None,
+        bytes_wasted=tally.bytes_wasted,
+        abandoned=True if tally.abandoned else None,
+        staleness=float(np.mean(tally.staleness)) if tally.staleness else None,
+        max_staleness=max(tally.staleness, default=None),
+        trained_on=tally.trained_on if tally.staleness else None,
+        note=tally.abandoned,
+    )
+
+
+def rmse(evaluation: Evaluation, data: DatasetInfo) -> float | None:
+    """A regression's root mean squared error, in the label's own unit."""
+    return None if data.classes else math.sqrt(evaluation.loss) * data.label_scale
+
+
+def class_accuracy(scores: dict[int, Score], classes: list[str]) -> dict[str, float]:
+    return {classes[index]: own.correct / own.rows for index, own in sorted(scores.items())}
+
+
+def client_accuracy(scores: dict[int, Score]) -> ClientAccuracy:
+    ranked = np.sort([score.correct / score.rows for score in scores.values()])
+    return ClientAccuracy(
+        clients=len(ranked),
+        mean=float(ranked.mean()),
+        worst=float(ranked[0]),
+        worst_tenth=float(ranked[: -(-len(ranked) // 10)].mean()),
+        median=float(np.median(ranked)),
+        best=float(ranked[-1]),
+        standard_deviation=float(ranked.std()),
+    )

@@ -1,0 +1,101 @@
+"""Plays one round after another: trains, evaluates, and notices when training has failed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedfare_aggregator.books import DivergedError, StalledError, Tally
+from fedfare_aggregator.checkpoints import Checkpoint
+from fedfare_aggregator.federation import Federation
+from fedfare_aggregator.progress import Ending, Evaluation, stop_reason
+from fedfare_aggregator.records import round_record
+from fedfare_aggregator.server import RoundServer
+from fedfare_core.data import Dataset
+from fedfare_core.outputs import RoundRecord
+from fedfare_core.tasks import Score
+from fedfare_core.tensors import Tensors
+
+_MOST_ABANDONED_IN_A_ROW = 1000
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    model: Tensors
+    evaluation: Evaluation
+    by_class: dict[int, Score]
+
+
+class Rounds:
+    def __init__(
+        self,
+        federation: Federation,
+        dataset: Dataset,
+        start: Checkpoint,
+        clock: Callable[[], float],
+    ) -> None:
+        self.progress = start.progress
+        self.server = RoundServer(federation, start.books, start.tensors)
+        self.failure: Ending | None = None
+        self._spec, self._dispatcher = federation.spec, federation.dispatcher
+        self._dataset, self._clock = dataset, clock
+        self._first = self._newest = (start.progress.round, self.server.model)
+        self._evaluated: Evaluated | None = None
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.failure or stop_reason(self._spec.stop, self.progress)
+
+    def play(self) -> RoundRecord:
+        tally, began = Tally(), self._clock()
+        self._attempt(lambda: self.server.play(self.progress.round + 1, tally))
+        seconds, simulated_seconds = self._clock() - began, self.server.books.clock
+        if self._spec.algorithm.name == "centralized":
+            tally, simulated_seconds = Tally(score=tally.score), 0
+        self.progress = self.progress.after_round(tally.uploads, is_abandoned=bool(tally.abandoned))
+        if not self.failure:
+            self._attempt(lambda: self._check(tally))
+        record = round_record(self.progress, tally, self._dataset.info, seconds, simulated_seconds)
+        return record.model_copy(update={"note": self.failure.message}) if self.failure else record
+
+    def last_good(self) -> Evaluated:
+        """The newest model whose test loss is sound."""
+        if self._evaluated and self._evaluated.evaluation.round == self._newest[0]:
+            return self._evaluated
+        newest = self._evaluate(*self._newest)
+        if self.progress.is_sound(newest.evaluation.loss):
+            return newest
+        return self._evaluated or self._evaluate(*self._first)
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        number = self._newest[0] + 1
+        try:
+            step()
+        except DivergedError as error:
+            message = f"Training diverged in round {number:,}: {error}. Try a lower learning rate."
+            self.failure = Ending("Failed", "Diverged", message)
+        except StalledError as error:
+            self.failure = Ending("Failed", "Stalled", f"Stalled in round {number:,}. {error}")
+
+    def _check(self, tally: Tally) -> None:
+        progress = self.progress
+        if tally.score.rows and not progress.is_sound(loss := tally.score.loss / tally.score.rows):
+            raise DivergedError(f"the training loss was {loss:.3g}")
+        is_scheduled = progress.round % self._spec.evaluate.every == 0
+        if is_scheduled or self.ending:
+            evaluated = self._evaluate(progress.round, self.server.model)
+            if not progress.is_sound(evaluated.evaluation.loss):
+                raise DivergedError(f"the test loss was {evaluated.evaluation.loss:.3g}")
+            self._evaluated = evaluated
+            self.progress = progress.after_evaluation(
+                evaluated.evaluation, is_scheduled=is_scheduled
+            )
+        if progress.abandoned_in_a_row >= _MOST_ABANDONED_IN_A_ROW:
+            raise StalledError(
+                f"The last {progress.abandoned_in_a_row:,} rounds all changed nothing. "
+                f"{tally.abandoned} Lower simulation.minReports, or raise roundTimeoutSeconds."
+            )
+        self._newest = (progress.round, self.server.model)
+
+    def _evaluate(self, number: int, model: Tensors) -> Evaluated:
+        score, by_class = self._dispatcher.evaluate(model, len(self._dataset.test))
+        evaluation = Evaluation.of(number, score, bool(self._dataset.info.classes))
+        return Evaluated(model, evaluation, by_class)

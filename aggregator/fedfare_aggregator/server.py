@@ -1,0 +1,90 @@
+"""The server that an algorithm's rounds run on."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+import numpy as np
+
+from fedfare_aggregator.books import AbandonedError, Books, DivergedError, Tally
+from fedfare_aggregator.cohort import Cohort
+from fedfare_aggregator.federation import Federation
+from fedfare_aggregator.flights import Flights
+from fedfare_aggregator.optimizers import server_step
+from fedfare_core.algorithms import Arrival, Received
+from fedfare_core.errors import InputError
+from fedfare_core.tensors import Tensors
+from fedfare_core.user_code import blamed_on
+
+
+class RoundServer:
+    def __init__(self, federation: Federation, books: Books, tensors: Tensors) -> None:
+        self.model = tensors.part("model")
+        self.state = tensors.part("algorithm")
+        self.trained = federation.info.trained
+        self.population = federation.partition.count
+        self.books = books
+        self._moments = tensors.part("optimizer")
+        self._federation = federation
+        self._number, self._tally = 0, Tally()
+        self._cohort: Cohort | None = None
+
+    def tensors(self) -> Tensors:
+        """With `books`, all that a checkpoint needs."""
+        return Tensors.join(
+            model=self.model,
+            frozen=self._federation.dispatcher.frozen,
+            algorithm=self.state,
+            optimizer=self._moments,
+        )
+
+    def play(self, number: int, tally: Tally) -> None:
+        """One round. It counts into `tally`, also when it raises."""
+        self._number, self._tally, self._cohort = number, tally, None
+        before = self.model, Tensors(self.state), self._moments
+        try:
+            with self._blame(), np.errstate(all="ignore"):
+                self._federation.algorithm.round(self)
+                self.model = _conformed(self.model, before[0])
+        except AbandonedError as error:
+            self.model, self.state, self._moments = before
+            tally.abandoned = f"Abandoned: {error}."
+            tally.bytes_wasted = tally.bytes_down + tally.bytes_up
+        if not self.model.is_finite():
+            raise DivergedError("the model's weights were no longer finite")
+        if self.books.flights:
+            self._flights.end_round(self.model)
+
+    def exchange(self, step: str = "train", shared: Tensors | None = None) -> Received:
+        self._cohort = self._cohort or Cohort(
+            self._federation, self.books, self._tally, self._number
+        )
+        return self._cohort.exchange(step, self.model, Tensors(shared or {}))
+
+    def next_arrival(self) -> Arrival:
+        return self._flights.next_arrival(self.model, self._tally)
+
+    def apply(self, update: Tensors) -> None:
+        server, update = self._federation.spec.server, Tensors(update)
+        step, self._moments = server_step(server, update.only(self.trained), self._moments)
+        # Buffers are averaged, never optimised: a variance must stay positive.
+        self.model += Tensors(update | step)
+
+    @cached_property
+    def _flights(self) -> Flights:
+        return Flights(self._federation, self.books)
+
+    def _blame(self) -> AbstractContextManager[None]:
+        is_users = self._federation.spec.algorithm.factory is not None
+        return blamed_on("algorithm.factory: the round") if is_users else nullcontext()
+
+
+def _conformed(model: Tensors, like: Tensors) -> Tensors:
+    """The model with each tensor in its own type again, such as BatchNorm's whole-number count."""
+    conformed = Tensors()
+    for name in like | model:
+        if name not in like or name not in model or model[name].shape != like[name].shape:
+            raise InputError(f"algorithm.factory: the round added, lost or reshaped {name}.")
+        is_whole = like[name].dtype.kind != "f" and model[name].dtype.kind == "f"
+        values = np.rint(model[name]) if is_whole else model[name]
+        conformed[name] = np.asarray(values, dtype=like[name].dtype)
+    return conformed

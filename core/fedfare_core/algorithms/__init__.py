@@ -1,0 +1,42 @@
+"""Federated algorithms, one a file."""
+
+from pathlib import Path
+
+from fedfare_core.algorithms.base import Algorithm, Arrival, Client, Received, Server, Training
+from fedfare_core.algorithms.centralized import Centralized
+from fedfare_core.algorithms.coop import CoOp
+from fedfare_core.algorithms.fedavg import FedAvg, FedSGD
+from fedfare_core.algorithms.fedbuff import FedBuff
+from fedfare_core.algorithms.fedprox import FedProx
+from fedfare_core.algorithms.fsvrg import FSVRG
+from fedfare_core.algorithms.scaffold import Scaffold
+from fedfare_core.errors import InputError
+from fedfare_core.spec import Spec
+from fedfare_core.user_code import blamed_on, load_code
+
+__all__ = ["Algorithm", "Arrival", "Client", "Received", "Server", "Training", "make_algorithm"]
+
+_BUILT_IN: dict[str, type[Algorithm]] = {
+    "fedavg": FedAvg,
+    "fedsgd": FedSGD,
+    "centralized": Centralized,
+    "fsvrg": FSVRG,
+    "coop": CoOp,
+    "fedbuff": FedBuff,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+}
+
+
+def make_algorithm(spec: Spec, code_folder: Path) -> tuple[Algorithm, str]:
+    """A resolved job's algorithm, and a digest of the user's code."""
+    reference = spec.algorithm.factory
+    if reference is None:
+        return _BUILT_IN[spec.algorithm.name or "fedavg"](spec), ""
+    code = load_code(reference, code_folder, "algorithm.factory")
+    if not (isinstance(code.value, type) and issubclass(code.value, Algorithm)):
+        raise InputError(
+            f"algorithm.factory: {reference} should be a subclass of fedfare.algorithms.Algorithm."
+        )
+    with blamed_on(f"algorithm.factory: calling {reference}"):
+        return code.value(spec, **(spec.algorithm.args or {})), code.digest

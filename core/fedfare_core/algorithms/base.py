@@ -1,0 +1,145 @@
+"""The hooks of an algorithm. The defaults are those of FedAvg."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from fedfare_core.spec import Spec
+from fedfare_core.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Training:
+    """How clients train in one exchange. The engines carry it out, many clients at a time."""
+
+    learning_rate: float
+    epochs: int = 1
+    batch_size: int = 0
+    """0 is all the client's rows."""
+    shuffle: bool = True
+    optimizer: Literal["sgd", "adam", "rmsprop"] = "sgd"
+    decay: float = 0
+    momentum: float = 0
+    weight_decay: float = 0
+    pull: float = 0
+    """Adds pull × (weights − starting weights) to each gradient."""
+    anchored: bool = False
+    """Subtracts from each gradient that of the same batch at the starting weights."""
+    rate_over_rows: bool = False
+    """Divides the learning rate by the client's number of rows."""
+    keep_optimizer: bool = False
+    """Keeps the optimiser's moments in the client's state, from one round to the next."""
+
+    def steps(self, rows: int) -> int:
+        """How many a client with this many rows takes."""
+        return self.epochs * -(-rows // (self.batch_size or max(rows, 1)))
+
+
+@dataclass
+class Client:
+    """One client in one exchange."""
+
+    id: int
+    rows: int
+    model: Tensors
+    """The model that it starts from."""
+    shared: Tensors
+    """What the server sent beside the model."""
+    state: Tensors = field(default_factory=Tensors)
+    """Its own, from its last round. Assign to it, and the store keeps it."""
+    total_rate: float = 0
+    """The sum of the learning rates of its steps in this exchange."""
+
+
+@dataclass(frozen=True)
+class Received:
+    combined: Tensors
+    """The uploads, combined as `server.aggregate` says."""
+    clients: int
+
+
+class Arrival(Protocol):
+    """A client that has finished training. Its work is dropped unless a method is called."""
+
+    @property
+    def staleness(self) -> int:
+        """The server steps since the client got its model."""
+
+    def receive(self) -> Tensors | None:
+        """Have it upload. None if the upload is rejected for not being finite."""
+
+    def train_on(self) -> None:
+        """Have it train again, with no exchange, from the model that it would have uploaded."""
+
+
+class Server(Protocol):
+    """What an algorithm's round works with. All of it is checkpointed."""
+
+    model: Tensors
+    state: Tensors
+    """The algorithm's own; empty at first."""
+
+    trained: list[str]
+    """The names in `model` that have gradients. The rest are buffers, such as BatchNorm's."""
+    population: int
+
+    def exchange(self, step: str = "train", shared: Tensors | None = None) -> Received:
+        """Send the model to the round's cohort, and combine what comes back.
+
+        If too few clients answer, the round ends here and changes nothing.
+        """
+
+    def next_arrival(self) -> Arrival:
+        """Run the clock until the next of the clients that train all the time has finished.
+
+        The one before it, or another in its place, then starts from the current model.
+        """
+
+    def apply(self, update: Tensors) -> None:
+        """Move the model by an update, through the job's server optimiser."""
+
+
+class Algorithm:
+    """`round` runs on the aggregator; the other hooks run on workers, in their own instances."""
+
+    is_asynchronous = False
+    """Whether `round` uses `next_arrival`, and not `exchange`."""
+    models_uploaded: float = 1
+    """The size of an upload, in models. The simulated clock needs it before there is one."""
+    max_staleness: float = math.inf
+    """Asynchronous work older than this is not worth computing ahead."""
+    first_staleness: int = 0
+    """How stale the first asynchronous clients count as, before any server step."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def round(self, server: Server) -> None:
+        """One server step."""
+        server.apply(server.exchange().combined)
+
+    def training(self, step: str) -> Training:
+        """How clients train in the exchange that `round` calls `step`."""
+        local = self.spec.local
+        return Training(
+            learning_rate=local.learning_rate,
+            epochs=local.epochs,
+            batch_size=local.batch_size or 0,
+            shuffle=local.shuffle,
+            optimizer=local.optimizer,
+            decay=local.decay,
+            momentum=local.momentum,
+            weight_decay=local.weight_decay,
+        )
+
+    def correction(self, client: Client) -> Tensors:
+        """Added to each of the client's gradients."""
+        return Tensors()
+
+    def upload(self, client: Client, update: Tensors) -> Tensors:
+        """What the client sends, given its trained model minus the one that it started from."""
+        return update
+
+    def weight(self, client: Client) -> float:
+        """The client's weight in the mean."""
+        return client.rows

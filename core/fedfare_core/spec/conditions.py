@@ -1,0 +1,73 @@
+"""Conditions on a spec that can be tested in Python and written in CEL, for the API server."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+from pydantic.alias_generators import to_snake
+
+from fedfare_core.spec.base import Section
+from fedfare_core.spec.job import Spec
+
+
+@dataclass(frozen=True)
+class Condition:
+    test: Callable[[Spec], bool]
+    cel: str
+    """`self` is the spec, with the CRD's defaults applied."""
+
+    def __and__(self, other: "Condition") -> "Condition":
+        return Condition(lambda s: self.test(s) and other.test(s), f"{self.cel} && {other.cel}")
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return Condition(lambda s: self.test(s) or other.test(s), f"({self.cel} || {other.cel})")
+
+    def __invert__(self) -> "Condition":
+        return Condition(lambda s: not self.test(s), f"!({self.cel})")
+
+
+def given(*fields: str) -> Condition:
+    """Any of these dotted fields is set."""
+
+    def one(field: str) -> Condition:
+        parts = field.split(".")
+        steps = (f"has(self.{'.'.join(parts[: n + 1])})" for n in range(len(parts)))
+        return Condition(lambda spec: _value(spec, field) is not None, " && ".join(steps))
+
+    return reduce(or_, map(one, fields))
+
+
+def holds(cel: str, test: Callable[..., bool], *fields: str) -> Condition:
+    """All the fields are set, and their values pass a test. `cel` has a `{}` for each."""
+    values = Condition(
+        lambda spec: test(*(_value(spec, field) for field in fields)),
+        cel.format(*(f"self.{field}" for field in fields)),
+    )
+    return reduce(and_, map(given, fields)) & values
+
+
+def is_one_of(field: str, *choices: Any) -> Condition:
+    return holds(f"{{}} in {json.dumps(choices)}", lambda value: value in choices, field)
+
+
+def is_not(field: str, usual: Any) -> Condition:
+    """The field is set to something else."""
+    return holds(f"{{}} != {json.dumps(usual)}", lambda value: value != usual, field)
+
+
+def changes(name: str, section: type[Section], *, but: tuple[str, ...] = ()) -> Condition:
+    """Any field of a flat section differs from its default."""
+    defaults = {
+        f"{name}.{f.alias}": f.default for f in section.model_fields.values() if f.alias not in but
+    }
+    return reduce(or_, (given(f) if d is None else is_not(f, d) for f, d in defaults.items()))
+
+
+def _value(spec: Spec, field: str) -> Any:
+    value: Any = spec
+    for name in field.split("."):
+        value = getattr(value, to_snake(name), None)
+    return value

@@ -1,0 +1,128 @@
+"""What the aggregator asks of workers, and what they answer. Tensors go through the store.
+
+A task's result depends on the task alone, so any worker may perform it, and do so again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal, Protocol
+
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from fedfare_core.documents import Record
+
+
+class DescribeTask(Record):
+    """Build the model, check that it fits the data, and store its first state at `output`."""
+
+    kind: Literal["describe"] = "describe"
+    weights: str | None = None
+    output: str
+
+
+class Assignment(Record):
+    """One client's part in an exchange. `turn` counts for its randomness."""
+
+    client: int
+    turn: int
+    steps_before: int = 0
+    state: str | None = None
+    start: str | None = None
+
+
+class TrainTask(Record):
+    """Run one step of the algorithm on a shard of clients.
+
+    The weighted sum of their uploads is stored at `output`; with `singles`, each on its own.
+    """
+
+    kind: Literal["train"] = "train"
+    step: str
+    model: str
+    shared: str | None = None
+    assignments: list[Assignment]
+    singles: bool = False
+    output: str
+
+    def upload_key(self, client: int) -> str:
+        return f"{self.output}-upload-{client}"
+
+    def state_key(self, client: int) -> str:
+        return f"{self.output}-state-{client}"
+
+
+class EvaluateTask(Record):
+    """Score a model on a range of the test rows, and on each of their classes."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    model: str
+    start: int
+    stop: int
+
+
+class SurveyTask(Record):
+    """Score a model on the own rows of each of these clients."""
+
+    MOST_ROWS: ClassVar[int] = 1000
+
+    kind: Literal["survey"] = "survey"
+    model: str
+    clients: list[int]
+
+
+Task = Annotated[DescribeTask | TrainTask | EvaluateTask | SurveyTask, Field(discriminator="kind")]
+TASK: TypeAdapter[Task] = TypeAdapter(Task)
+
+
+class ModelInfo(Record):
+    """A model's `state_dict`, sorted by what happens to each tensor."""
+
+    trained: list[str]
+    buffers: list[str]
+    frozen: list[str]
+    tied: dict[str, str]
+    parameters: int
+    model_bytes: int
+    engine: str
+    code_digest: str
+
+
+class Score(Record):
+    """Sums over the rows that a model has seen."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    rows: int = 0
+    loss: float = 0
+    correct: int = 0
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(
+            rows=self.rows + other.rows,
+            loss=self.loss + other.loss,
+            correct=self.correct + other.correct,
+        )
+
+
+class Reply(Record):
+    """The answer to any task. `error` is a mistake in the job, which no retry would mend."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    error: str | None = None
+    seconds: float = 0
+    requests: dict[Literal["put", "get", "list", "delete"], int] = Field(default_factory=dict)
+    model: ModelInfo | None = None
+    score: Score = Field(default_factory=Score)
+    parts: dict[int, Score] = Field(default_factory=dict)
+    """The score of each class, or of each client whose single upload or survey this is."""
+    weight: float = 0
+    upload_bytes: int = 0
+    rejected: list[int] = Field(default_factory=list)
+    stateful: list[int] = Field(default_factory=list)
+
+
+class Workers(Protocol):
+    """Where tasks run: processes of this machine, or Celery workers."""
+
+    def perform(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Reply]]:
+        """Each task's index and reply, exactly once, in any order."""

@@ -1,0 +1,51 @@
+"""The Python way to run a job."""
+
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedfare.local.running import Watcher, run_locally
+from fedfare_aggregator.run import Run
+from fedfare_core.outputs import Result, RoundRecord
+from fedfare_core.spec import FLJob, job_mapping, load_job, parse_job
+
+
+def run(
+    job: str | PathLike[str] | Mapping[str, Any] | FLJob,
+    out: str | PathLike[str] | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    prices: str | None = None,
+    on_round: Callable[[RoundRecord], object] | None = None,
+) -> Result:
+    """Train a job on this machine, or resume it, as `fedfare run` does.
+
+    Args:
+        job: A manifest's path, or its content. In content, relative paths start at the working
+            folder.
+        out: The run folder (`runs/NAME`).
+        overrides: Fields to change, such as `{"local.epochs": 5}`.
+        workers: How many processes may train at once (one a core). The model does not depend on it.
+        prices: The name or path of the bill's price book (us-east-1).
+        on_round: Called with each round's record.
+
+    Returns:
+        How the run ended. A job that diverges is returned with the state `Failed`.
+
+    Raises:
+        InputError: The job, its data or its model is wrong, or `out` holds another job.
+    """
+    if isinstance(job, str | PathLike):
+        parsed, base = load_job(Path(job), overrides), Path(job).parent
+    else:
+        manifest = job_mapping(job) if isinstance(job, FLJob) else job
+        parsed, base = parse_job(manifest, "the job", overrides), Path()
+
+    class Calling(Watcher):
+        def round_ended(self, run: Run, record: RoundRecord) -> None:
+            if on_round:
+                on_round(record)
+
+    return run_locally(parsed, base, Path(out) if out else None, workers, prices, Calling()).result

@@ -1,0 +1,41 @@
+"""`fedfare run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedfare.cli.common import AsJson, JobFile, Settings, new_app
+
+app = new_app()
+
+
+@app.command()
+def run(
+    job: JobFile,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder (runs/NAME).")
+    ] = None,
+    settings: Settings = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes that train at once (one a core).")
+    ] = None,
+    prices: Annotated[
+        str | None, typer.Option(metavar="BOOK", help="The bill's price book (us-east-1).")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a job on this machine. Run again on the same folder, it resumes."""
+    from fedfare_core.spec import load_job
+    from fedfare_core.spec.overrides import parse_overrides
+
+    parsed = load_job(job, parse_overrides(settings or []))
+
+    from fedfare.local.running import run_locally
+    from fedfare.local.terminal import Terminal, summary
+
+    with Terminal(parsed) as terminal:
+        finished = run_locally(parsed, job.parent, out, workers, prices, terminal)
+    print(finished.result.to_json().decode() if as_json else summary(parsed, finished), end="")
+    if finished.result.state != "Complete":
+        raise typer.Exit(130 if finished.result.reason == "Interrupted" else 1)

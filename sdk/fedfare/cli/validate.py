@@ -1,0 +1,25 @@
+"""`fedfare validate`."""
+
+import json
+
+from fedfare.cli.common import AsJson, JobFile, Settings, new_app
+
+app = new_app()
+
+
+@app.command()
+def validate(job: JobFile, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Check a job's fields, offline. Its data and model are checked when it runs."""
+    from fedfare_core.spec import job_mapping, load_job, with_defaults
+    from fedfare_core.spec.overrides import parse_overrides
+
+    parsed = load_job(job, parse_overrides(settings or []))
+    if parsed.spec.forecast:
+        from fedfare_billing.forecast import check_forecast
+
+        check_forecast(parsed, job.parent)
+    if as_json:
+        valid = {"formatVersion": 1, "valid": True, "job": job_mapping(with_defaults(parsed))}
+        print(json.dumps(valid, indent=2))
+    else:
+        print(f"{job}: the job {parsed.metadata.name} is valid.")

@@ -1,0 +1,68 @@
+"""Takes a run folder for one run, without touching anything that is not a run's."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedfare_aggregator import blobs, checkpoints, history
+from fedfare_aggregator.identity import IDENTITY_FILE
+from fedfare_billing.local_usage import USAGE_FILE
+from fedfare_core import outputs
+from fedfare_core.errors import InputError
+
+_LOCK_FILE = ".lock"
+_WRITTEN = (
+    *(name for constant, name in vars(outputs).items() if constant.endswith("_FILE")),
+    USAGE_FILE,
+    checkpoints.PREFIX,
+    history.PREFIX,
+)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """A run that is refused before it starts leaves the folder as it found it."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = FileLock(folder / _LOCK_FILE, timeout=0)
+    try:
+        _refuse_strangers(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another run is using {folder}. Wait for it, or use another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} as the run folder: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / blobs.PREFIX).rmdir()
+        if not (folder / IDENTITY_FILE).exists():
+            _tidy(folder, made)
+        lock.release()
+
+
+def _refuse_strangers(folder: Path) -> None:
+    if (folder / IDENTITY_FILE).exists():
+        return
+    for name in (*_WRITTEN, blobs.PREFIX):
+        if (folder / name).exists() and not (
+            name == blobs.PREFIX and (folder / _LOCK_FILE).exists()
+        ):
+            raise InputError(
+                f"{folder} is not a run folder, and its {name} would be overwritten. Use another "
+                "folder."
+            )
+
+
+def _tidy(folder: Path, made: list[Path]) -> None:
+    shutil.rmtree(folder / blobs.PREFIX, ignore_errors=True)
+    (folder / _LOCK_FILE).unlink(missing_ok=True)
+    with suppress(OSError):
+        for path in made:
+            path.rmdir()

@@ -1,0 +1,122 @@
+"""What a local run shows in the terminal: progress on standard error, then a summary."""
+
+import signal
+import time
+from types import FrameType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from fedfare.local.running import Finished, Watcher
+from fedfare_aggregator.progress import Ending
+from fedfare_aggregator.run import Run
+from fedfare_billing.money import dollars
+from fedfare_core.outputs import REPORT_FILE, RoundRecord
+from fedfare_core.quantities import duration_text, size_text
+from fedfare_core.spec import FLJob, Spec
+
+_CLUSTER_FIELDS = ("workers", "aggregator", "code", "backoff_limit", "ttl_seconds_after_finished")
+_LOG_LINE_SECONDS = 5
+
+
+class Terminal(Watcher):
+    """A first Ctrl-C suspends the run after its round, and a second ends it at once."""
+
+    def __init__(self, job: FLJob) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=24),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=5,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("Preparing the data and the model", total=None)
+        self._logged_at = float("-inf")
+        self._quality = ""
+        unused = [
+            Spec.model_fields[f].alias
+            for f in _CLUSTER_FIELDS
+            if f in job.spec.model_fields_set
+            and getattr(job.spec, f) != Spec.model_fields[f].get_default(call_default_factory=True)
+        ]
+        if unused:
+            self._console.print(f"These apply on a cluster only: {', '.join(map(str, unused))}.")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def started(self, run: Run) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._interrupt)
+        if run.progress.round:
+            self._console.print(f"Resuming after round {run.progress.round:,}.")
+        self._bar.update(self._task, description=f"Training on the {run.info.engine} engine")
+
+    def round_ended(self, run: Run, record: RoundRecord) -> None:
+        if record.test_accuracy is not None:
+            self._quality = f"accuracy {record.test_accuracy:.2%}"
+        elif record.test_rmse is not None:
+            self._quality = f"RMSE {record.test_rmse:.4g}"
+        left, seconds = run.rounds_left, run.seconds_left
+        total = None if left is None else record.round + round(left)
+        parts = [
+            f"round {record.round:,}" + (f" of {total:,}" if total else ""),
+            self._quality,
+            "" if seconds is None else f"{_clock_text(seconds)} left",
+        ]
+        line = ", ".join(filter(None, parts))
+        self._bar.update(self._task, description=line, completed=record.round, total=total)
+        # A log or a pipe gets a line now and then in place of the bar.
+        if not self._console.is_terminal and time.monotonic() - self._logged_at > _LOG_LINE_SECONDS:
+            self._logged_at = time.monotonic()
+            self._console.print(line)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self.pause:
+            raise KeyboardInterrupt
+        self.pause = Ending("Suspended", "Interrupted", "Run the same command again to resume.")
+        self._bar.update(self._task, description="Stopping after this round; Ctrl-C stops now")
+
+
+def summary(job: FLJob, finished: Finished) -> str:
+    result, bill, rows = finished.result, finished.bill, {}
+    if result.accuracy is not None:
+        rows["Accuracy"] = (
+            f"{result.accuracy:.2%} on the test rows (best {result.best_accuracy:.2%})"
+        )
+    elif result.rmse is not None:
+        rows["RMSE"] = f"{result.rmse:.4g} on the test rows"
+    if clients := result.client_accuracy:
+        rows["By client"] = (
+            f"median {clients.median:.2%}, worst tenth {clients.worst_tenth:.2%}, on their own rows"
+        )
+    rows["Rounds"] = f"{result.rounds:,}" + (
+        f", with {result.uploads:,} uploads" * bool(result.uploads)
+    )
+    if job.spec.simulation:
+        rows["Rounds"] += f", in {duration_text(result.simulated_seconds)} of simulated time"
+    rows["Model"] = (
+        f"{result.parameters:,} parameters, {size_text(result.model_bytes)}, {result.engine} engine"
+    )
+    rows["Bill"] = f"{dollars(bill.total)} at {bill.prices.book} prices of {bill.prices.date}"
+    rows["Report"] = str(finished.folder / REPORT_FILE)
+    lines = "".join(f"  {name:<10} {value}\n" for name, value in rows.items())
+    return f"{job.metadata.name}: {result.state}. {result.message}\n{lines}"
+
+
+def _clock_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+        if minutes >= 60
+        else f"{minutes}:{rest:02d}"
+    )

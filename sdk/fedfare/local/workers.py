@@ -1,0 +1,112 @@
+"""Worker processes of this machine, one thread each."""
+
+import os
+import selectors
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Self
+
+from fedfare_core.errors import FedfareError, InputError
+from fedfare_core.local_setup import LocalSetup
+from fedfare_core.tasks import Reply, Task
+
+# These start at once, and load torch while the data is prepared. Others start when there is work.
+_STARTED_EARLY = 2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class LocalWorkers:
+    def __init__(self, most: int, on_start: Callable[[int], None] = lambda pid: None) -> None:
+        if most < 1:
+            raise InputError(f"workers should be 1 or more, not {most}.")
+        self._most, self._on_start = most, on_start
+        self._processes: list[_Process] = []
+        self._setup = b""
+
+    def __enter__(self) -> Self:
+        self._start_up_to(_STARTED_EARLY)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.stop()
+
+    def set_up(self, setup: LocalSetup) -> None:
+        self._setup = setup.model_dump_json(exclude_none=True).encode()
+        for process in self._processes:
+            process.send(self._setup)
+
+    def perform(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Reply]]:
+        self._start_up_to(len(tasks))
+        waiting = iter(enumerate(tasks))
+        with selectors.DefaultSelector() as busy:
+
+            def hand_out(process: _Process) -> None:
+                if entry := next(waiting, None):
+                    process.send(entry[1].model_dump_json(exclude_none=True).encode())
+                    busy.register(process.replies, selectors.EVENT_READ, (entry[0], process))
+
+            for process in self._processes:
+                hand_out(process)
+            while busy.get_map():
+                for ready, _ in busy.select():
+                    index, process = busy.unregister(ready.fileobj).data
+                    reply = process.receive()
+                    hand_out(process)
+                    yield index, reply
+
+    def _start_up_to(self, wanted: int) -> None:
+        while len(self._processes) < min(wanted, self._most):
+            self._processes.append(process := _Process())
+            self._on_start(process.pid)
+            if self._setup:
+                process.send(self._setup)
+
+
+class _Process:
+    def __init__(self) -> None:
+        one_thread = dict.fromkeys(
+            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
+        )
+        # A fresh interpreter, where multiprocessing would run the caller's script again.
+        self._popen = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "fedfare_worker.pipe"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            # Ctrl-C is the parent's to handle.
+            start_new_session=True,
+        )
+        assert self._popen.stdin
+        assert self._popen.stdout
+        self._tasks, self.replies, self.pid = self._popen.stdin, self._popen.stdout, self._popen.pid
+
+    def send(self, message: bytes) -> None:
+        # A worker that has died is noticed when its reply is due.
+        with suppress(BrokenPipeError):
+            self._tasks.write(message + b"\n")
+            self._tasks.flush()
+
+    def receive(self) -> Reply:
+        line = self.replies.readline()
+        if line.endswith(b"\n"):
+            return Reply.model_validate_json(line)
+        status = self._popen.wait()
+        cause = (
+            "was killed, perhaps for lack of memory; fewer --workers use less"
+            if status == -9
+            else f"ended with status {status}"
+        )
+        raise FedfareError(f"A worker process {cause}. Run the job again to resume it.")
+
+    def stop(self) -> None:
+        self._popen.kill()
+        self._popen.wait()
+        self.replies.close()
+        with suppress(BrokenPipeError):
+            self._tasks.close()

@@ -1,0 +1,1 @@
+"""Three ways to compute the same client updates as a plain PyTorch loop."""

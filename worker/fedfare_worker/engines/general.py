@@ -1,0 +1,139 @@
+"""Trains any module with any optimiser, on one resident model that is reset in place."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedfare_core.randomness import random_bits
+from fedfare_worker.engines.base import Engine, Total, Trained, Work
+from fedfare_worker.engines.optimizers import direction
+from fedfare_worker.engines.probes import rows_are_independent, use_channels_last
+from fedfare_worker.engines.schedule import Trainee, learning_rates, make_schedule
+from fedfare_worker.feed import Feed
+from fedfare_worker.models import seed_everything
+from fedfare_worker.resident import Resident, Weights
+
+
+class General(Engine):
+    name = "general"
+
+    def __init__(self, resident: Resident, feed: Feed) -> None:
+        self._resident = resident
+        self._rows_at_once = 128 if feed.device.type == "cpu" else 2048
+        use_channels_last(resident, feed)
+        for layer in resident.module.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.register_forward_pre_hook(_survive_one_row)
+        self._independent = rows_are_independent(resident, feed)
+
+    def each(self, work: Work, trainees: Sequence[Trainee]) -> Iterator[Trained]:
+        for trainee in trainees:
+            start = trainee.start or work.start
+            self._resident.load(start)
+            if work.training.anchored:
+                self._anchor.load({**self._resident.tensors(self._resident.frozen), **start})
+            loss, hits = self._train(work, trainee, start)
+            update = {
+                name: own.detach().to(work.feed.dtype) - start[name].to(work.feed.dtype)
+                for name, own in self._resident.tensors(self._resident.moving).items()
+            }
+            yield Trained(trainee, update, loss, hits)
+
+    def add_to(self, total: Total, work: Work, trainees: Sequence[Trainee]) -> None:
+        training = work.training
+        is_one_batch = (
+            self._independent
+            and (training.optimizer, training.weight_decay) == ("sgd", 0)
+            and not (training.anchored or (training.keep_optimizer and training.momentum))
+            and all(training.steps(len(t.rows)) == 1 for t in trainees)
+            and not any(t.start or t.correction for t in trainees)
+        )
+        if is_one_batch:
+            self._add_as_one_batch(total, work, trainees)
+        else:
+            super().add_to(total, work, trainees)
+
+    def _add_as_one_batch(self, total: Total, work: Work, trainees: Sequence[Trainee]) -> None:
+        """When each client takes one step, their sum is the gradient of one weighted loss."""
+        feed = work.feed
+        self._resident.load(work.start)
+        sizes = np.array([len(trainee.rows) for trainee in trainees])
+        rates = learning_rates(trainees, work.training)[:, 0]
+        scales = np.repeat(-rates * [trainee.weight for trainee in trainees] / sizes, sizes)
+        rows = np.concatenate([trainee.rows for trainee in trainees])
+        module, weights = self._resident.module.train(), self._trained(self._resident)
+        for begin in range(0, len(rows), self._rows_at_once):
+            part = slice(begin, begin + self._rows_at_once)
+            outputs, labels = module(feed.inputs(rows[part])), feed.labels(rows[part])
+            losses = feed.losses(outputs, labels)
+            for name, gradient in _gradients(losses @ feed.numbers(scales[part]), weights).items():
+                total.update[name] += gradient
+            total.count(losses.detach(), feed.hits(outputs, labels))
+
+    def _train(self, work: Work, trainee: Trainee, start: Weights) -> tuple[Tensor, Tensor]:
+        feed, training = work.feed, work.training
+        schedule = make_schedule([trainee], training, work.seed)
+        seed_everything(int(random_bits(work.seed, "model", trainee.id, trainee.turn)[0]))
+        module, weights = self._resident.module.train(), self._trained(self._resident)
+        moments = trainee.moments if training.keep_optimizer else {}
+        loss, hits = torch.zeros(2, dtype=torch.float64, device=feed.device)
+        steps = zip(schedule.rows[0], schedule.shares[0], schedule.rates[0], strict=True)
+        for padded, shares, rate in steps:
+            rows = padded[shares > 0]
+            inputs, labels = feed.inputs(rows), feed.labels(rows)
+            at_start = self._anchor_gradients(feed, inputs, labels) if training.anchored else {}
+            outputs = module(inputs)
+            losses = feed.losses(outputs, labels)
+            gradients = _gradients(losses.mean(), weights)
+            with torch.no_grad():
+                loss += losses.sum()
+                hits += feed.hits(outputs, labels).sum()
+                for name, gradient in gradients.items():
+                    weight = weights[name]
+                    if name in at_start:
+                        gradient = gradient - at_start[name]
+                    if name in trainee.correction:
+                        gradient = gradient + trainee.correction[name]
+                    if training.pull:
+                        gradient = gradient.add(weight - start[name], alpha=training.pull)
+                    if training.weight_decay:
+                        gradient = gradient.add(weight, alpha=training.weight_decay)
+                    weight.sub_(direction(training, name, gradient, moments), alpha=rate)
+        return loss, hits
+
+    @cached_property
+    def _anchor(self) -> Resident:
+        return Resident(deepcopy(self._resident.module))
+
+    def _anchor_gradients(self, feed: Feed, inputs: Tensor, labels: Tensor) -> Weights:
+        # The step's own pass then draws the same dropout masks, so that their noise cancels.
+        with torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else []):
+            losses = feed.losses(self._anchor.module.train()(inputs.clone()), labels)
+        return _gradients(losses.mean(), self._trained(self._anchor))
+
+    @staticmethod
+    def _trained(resident: Resident) -> Weights:
+        return resident.tensors(resident.trained)
+
+
+def _gradients(loss: Tensor, weights: Weights) -> Weights:
+    """Dense gradients of the weights that the loss depends on."""
+    found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+    return {name: g.to_dense() for name, g in zip(weights, found, strict=True) if g is not None}
+
+
+def _survive_one_row(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """A last batch of one row has no variance, so BatchNorm uses its running statistics."""
+    if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+
+        def train_again(*_: object) -> None:
+            layer.train()
+            handle.remove()
+
+        layer.eval()
+        handle = layer.register_forward_hook(train_again)

@@ -1,0 +1,64 @@
+"""Turns rows of the data into the tensors that a model takes, and scores its outputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedfare_core.data import Part
+from fedfare_core.tensors import Array
+
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+
+
+@dataclass(frozen=True)
+class Feed:
+    rows: Part
+    shape: tuple[int, ...]
+    input_dtype: torch.dtype
+    dtype: torch.dtype
+    """Of the model's weights."""
+    device: torch.device
+    classes: int
+    """0 for a regression."""
+
+    def inputs(self, rows: Array) -> Tensor:
+        features = torch.from_numpy(self.rows.features(rows.ravel(), _NUMPY[self.input_dtype]))
+        # The copy is aligned by torch. BLAS may round differently at another alignment.
+        return features.to(self.device, copy=True).view(*rows.shape, *self.shape)
+
+    def labels(self, rows: Array) -> Tensor:
+        """A class for each row, or a last dimension of a regression's targets."""
+        if self.classes:
+            return torch.tensor(self.rows.y[rows], device=self.device)
+        return self.numbers(self.rows.y[rows].reshape(*rows.shape, -1))
+
+    def numbers(self, values: Array) -> Tensor:
+        return torch.tensor(values, dtype=self.dtype, device=self.device)
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each row's cross-entropy, or its mean squared error."""
+        if not self.classes:
+            return (outputs.reshape(labels.shape) - labels).square().mean(-1)
+        flat = functional.cross_entropy(outputs.flatten(0, -2), labels.flatten(), reduction="none")
+        return flat.view(labels.shape)
+
+    def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if not self.classes:
+            return torch.zeros_like(labels[..., 0], dtype=torch.bool)
+        return outputs.argmax(-1) == labels
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """The labels, in the shape of the outputs."""
+        if not self.classes:
+            return labels
+        zeros = torch.zeros(*labels.shape, self.classes, dtype=self.dtype, device=self.device)
+        return zeros.scatter_(-1, labels.unsqueeze(-1), 1.0)
+
+    def loss_slope(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The derivative of each row's loss by its outputs."""
+        if not self.classes:
+            return (outputs - targets).mul_(2 / targets.shape[-1])
+        return outputs.softmax(-1).sub_(targets)

@@ -1,0 +1,77 @@
+"""Builds the job's model: a built-in one, or the user's."""
+
+import random
+from itertools import pairwise
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedfare_core.errors import InputError
+from fedfare_core.spec.training import Model
+from fedfare_core.user_code import blamed_on, load_code
+
+MAX_BUILT_IN_PARAMETERS = 500_000_000
+
+
+def build_model(
+    model: Model, seed: int, sample_shape: tuple[int, ...], outputs: int, code_folder: Path
+) -> tuple[nn.Module, str]:
+    """The model as the seed initialises it, and a digest of the user's code."""
+    if model.factory is None:
+        seed_everything(seed)
+        if model.name == "cnn":
+            return cnn(sample_shape, outputs), ""
+        return mlp(prod(sample_shape), model.hidden or [], outputs), ""
+    factory = load_code(model.factory, code_folder, "model.factory")
+    seed_everything(seed)
+    with blamed_on(f"model.factory: calling {model.factory}"):
+        module = factory.value(**(model.args or {}))
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"model.factory: {model.factory} returned {type(module).__name__}. "
+            "It should return a torch.nn.Module."
+        )
+    return module, factory.digest
+
+
+def seed_everything(seed: int) -> None:
+    """Seed each generator that a user's model is likely to draw from."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def mlp(features: int, hidden: list[int], outputs: int) -> nn.Sequential:
+    shapes = list(pairwise([features, *hidden, outputs]))
+    if (parameters := sum(map(prod, shapes))) > MAX_BUILT_IN_PARAMETERS:
+        raise InputError(
+            f"model.hidden: these widths make {parameters:,} weights, above the limit of "
+            f"{MAX_BUILT_IN_PARAMETERS:,}. Narrow them."
+        )
+    layers = [layer for shape in shapes for layer in (nn.Linear(*shape), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def cnn(sample_shape: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """The network of McMahan et al. Pooling before the ReLU gives the same values for less work."""
+    if len(sample_shape) not in (2, 3) or min(sample_shape[-2:]) < 4:
+        raise InputError(
+            f"model.name: the cnn needs images of at least 4 × 4, and a row of this data has "
+            f"the shape {list(sample_shape)}. Use the mlp."
+        )
+    channels, height, width = (1, *sample_shape)[-3:]
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, 5, padding=2),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 5, padding=2),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        *list(mlp(64 * (height // 4) * (width // 4), [512], outputs))[1:],
+    )

@@ -1,0 +1,142 @@
+"""Performs a job's tasks. It keeps the data and the model loaded from one task to the next."""
+
+import time
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from fedfare_core.algorithms import Algorithm, make_algorithm
+from fedfare_core.data import Dataset
+from fedfare_core.errors import InputError
+from fedfare_core.population import partition_of, resolve_job
+from fedfare_core.spec import FLJob
+from fedfare_core.store import Store
+from fedfare_core.tasks import (
+    DescribeTask,
+    EvaluateTask,
+    ModelInfo,
+    Reply,
+    SurveyTask,
+    Task,
+    TrainTask,
+)
+from fedfare_core.tensors import Tensors
+from fedfare_core.user_code import blamed_on
+from fedfare_worker.engines.choice import Fastest
+from fedfare_worker.engines.schedule import Trainee
+from fedfare_worker.faults import Faults
+from fedfare_worker.fit import fit_feed
+from fedfare_worker.models import build_model, seed_everything
+from fedfare_worker.process import claim_process
+from fedfare_worker.resident import Resident, Weights, to_weights
+from fedfare_worker.scoring import evaluate, survey
+from fedfare_worker.shard import ShardTrainer
+
+
+class Performer:
+    """Make one in each worker process, after any fork."""
+
+    def __init__(self, job: FLJob, dataset: Dataset, store: Store, code_folder: Path) -> None:
+        self._arguments = job, dataset, store, code_folder
+        self._store = store
+
+    def perform(self, task: Task) -> Reply:
+        """A mistake in the job is the reply's `error`. A StoreError is raised: retry the task."""
+        began, requests_before = time.perf_counter(), self._store.requests.copy()
+        try:
+            with blamed_on("Running the model"), np.errstate(all="ignore"):
+                reply = self._loaded.perform(task)
+        except InputError as error:
+            reply = Reply(error=str(error))
+        requests = dict(self._store.requests - requests_before)
+        seconds = time.perf_counter() - began
+        return reply.model_copy(update={"seconds": seconds, "requests": requests})
+
+    @cached_property
+    def _loaded(self) -> "_LoadedJob":
+        return _LoadedJob(*self._arguments)
+
+
+class _LoadedJob:
+    def __init__(self, job: FLJob, dataset: Dataset, store: Store, code_folder: Path) -> None:
+        self._spec = spec = resolve_job(job, dataset).spec
+        self._dataset, self._store, self._device = dataset, store, claim_process()
+        self._code_folder = code_folder
+        shape, outputs = tuple(dataset.info.sample_shape), dataset.info.outputs
+        module, self._code_digest = build_model(spec.model, spec.seed, shape, outputs, code_folder)
+        self._feed = fit_feed(module.to(self._device), dataset, self._device)
+        self._resident = Resident(module)
+        self._engine = Fastest(self._resident, self._feed)
+        self._fetch = lru_cache(2)(lambda key: Tensors.from_bytes(store.get(key)))
+        self._weights = lru_cache(1)(self._load_weights)
+        partition = partition_of(spec, dataset)
+        faulty = spec.simulation and spec.simulation.faulty
+        self._shards = ShardTrainer(
+            algorithm=make_algorithm(spec, code_folder)[0],
+            partition=partition,
+            engine=self._engine,
+            feed=self._feed,
+            trained=self._resident.trained,
+            faults=Faults(faulty, spec.seed, partition.count, self._feed) if faulty else None,
+            store=store,
+            fetch=self._fetch,
+        )
+
+    def perform(self, task: Task) -> Reply:
+        match task:
+            case DescribeTask():
+                return self._describe(task)
+            case TrainTask():
+                return self._shards.train(task, self._weights(task.model))
+            case EvaluateTask():
+                feed = replace(self._feed, rows=self._dataset.test)
+                return evaluate(self._scoring(task.model), feed, task)
+            case SurveyTask():
+                return survey(self._scoring(task.model), self._feed, self._shards.partition, task)
+
+    def _load_weights(self, key: str) -> Weights:
+        """The tensors that training moves. The frozen ones go straight into the resident model."""
+        model = self._fetch(key)
+        self._resident.load(to_weights(model.only(self._resident.frozen), self._device))
+        return to_weights(model.only(self._resident.moving), self._device)
+
+    def _describe(self, task: DescribeTask) -> Reply:
+        spec, info = self._spec, self._dataset.info
+        # Built anew: this worker may have trained already, for an aggregator that has restarted.
+        module, _ = build_model(
+            spec.model, spec.seed, tuple(info.sample_shape), info.outputs, self._code_folder
+        )
+        fit_feed(module.to(self._device), self._dataset, self._device)
+        first = Resident(module)
+        if task.weights:
+            first.load_file(self._store.get(task.weights))
+        state = first.arrays()
+        self._store.put(task.output, state.to_bytes(), durable=False)
+        model = ModelInfo(
+            trained=first.trained,
+            buffers=first.buffers,
+            frozen=first.frozen,
+            tied=first.tied,
+            parameters=sum(weight.numel() for weight in module.parameters()),
+            model_bytes=state.nbytes,
+            engine=self._typical_engine(),
+            code_digest=self._code_digest,
+        )
+        return Reply(model=model)
+
+    def _typical_engine(self) -> str:
+        partition = self._shards.partition
+        sizes = partition.sizes(np.arange(min(partition.count, 1000)))
+        typical = Trainee(id=0, rows=np.arange(int(np.median(sizes))), turn=0)
+        algorithm = self._shards.algorithm
+        if algorithm.is_asynchronous or type(algorithm).correction is not Algorithm.correction:
+            typical.start = self._resident.tensors(self._resident.moving)
+        return self._engine.engine_for(algorithm.training("train"), typical).name
+
+    def _scoring(self, key: str) -> nn.Module:
+        self._resident.load(self._weights(key))
+        seed_everything(self._spec.seed)
+        return self._resident.module.eval()
