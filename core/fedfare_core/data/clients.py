@@ -10,6 +10,7 @@ from fedfare_core.data.partitions.base import Partition
 from fedfare_core.data.partitions.dealt import deal, natural
 from fedfare_core.data.partitions.drawn import Drawn
 from fedfare_core.data.partitions.plan import Plan
+from fedfare_core.data.samples import Indices
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import PartitionSummary
 from fedfare_core.spec.data import Clients
@@ -28,7 +29,7 @@ def resolve_clients(clients: Clients, dataset: Dataset) -> Clients:
     if clients.partition == "natural":
         clients = _resolve_natural(clients, dataset)
     else:
-        clients = _resolve_synthetic(clients, len(dataset.train))
+        clients = _resolve_synthetic(clients, len(dataset.train), len(dataset.info.classes))
     if clients.per_round is None:
         return filled(clients, fraction=0.1)
     if clients.per_round > (clients.count or 0):
@@ -69,7 +70,7 @@ def make_partition(resolved: Clients, dataset: Dataset, seed: int) -> Partition:
 def summarise(partition: Partition, dataset: Dataset) -> PartitionSummary:
     """Sizes of up to 100,000 clients, and the labels of up to 40, evenly spread over all."""
 
-    def spread(most: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+    def spread(most: int) -> Indices:
         taken = min(most, partition.count)
         return np.arange(taken) * partition.count // taken
 
@@ -111,7 +112,7 @@ def _resolve_natural(clients: Clients, dataset: Dataset) -> Clients:
     return filled(clients, count=found)
 
 
-def _resolve_synthetic(clients: Clients, rows: int) -> Clients:
+def _resolve_synthetic(clients: Clients, rows: int, classes: int) -> Clients:
     count = clients.count or 100
     if clients.samples is None and count > rows:
         raise InputError(
@@ -131,8 +132,21 @@ def _resolve_synthetic(clients: Clients, rows: int) -> Clients:
                 f"clients.labelShards: a client has too few rows ({share}) for "
                 f"{clients.label_shards} shards. Lower it, or raise clients.samples."
             )
+    if clients.imbalance and (reason := _why_sizes_are_fixed(clients, count, rows, classes)):
+        raise InputError(f"clients.imbalance: sizes cannot vary, because {reason}.")
     if clients.partition == "dirichlet":
         clients = filled(clients, alpha=0.5)
     if rows % count == 0 and clients.partition != "singleLabel":
         clients = filled(clients, samples=share)
     return filled(clients, count=count, imbalance=0.0)
+
+
+def _why_sizes_are_fixed(clients: Clients, count: int, rows: int, classes: int) -> str | None:
+    total = count * clients.samples if clients.samples else rows
+    if count == 1:
+        return "there is one client. Remove it, or raise clients.count"
+    if total == count <= rows:
+        return "there is just one row for each client. Remove it, or raise clients.samples"
+    if clients.partition == "singleLabel" and clients.samples is None and count <= classes:
+        return "each client holds a whole class. Remove it, or set clients.samples"
+    return None

@@ -26,15 +26,14 @@ def fit_label(samples: Samples, rows: Indices, data: Data, *, standardise: bool)
         return Label(name=name, mean=scaling.mean, scale=scaling.scale)
     if declared.classes:
         return Label(name=name, classes=[str(value) for value in declared.classes])
-    if isinstance(samples.labels, Names):
-        classes = samples.labels.found_in(rows)
-    else:
-        classes = [str(number) for number in range(_highest_class(samples, rows) + 1)]
+    classes = class_names(samples).found_in(rows)
     if len(classes) < 2:
         raise InputError(
             f"{samples.place_of_label(int(rows[0]))}: every training row has this label, "
             f"{classes[0]!r}. A classification needs two classes or more."
         )
+    if not isinstance(samples.labels, Names):
+        classes = [str(number) for number in range(_highest_class(samples, rows) + 1)]
     limits.check_count(data.source, len(classes), limits.MAX_CLASSES, "classes")
     return Label(name=name, classes=classes)
 

@@ -25,7 +25,8 @@ def prepare(data: Data, seed: int, locator: Locator) -> Dataset:
 
 
 def _prepare(files: Files, seed: int) -> Dataset:
-    recipe = (_own_code(), files.stamp(), files.data.model_dump_json())
+    before = files.stamp()
+    recipe = (_own_code(), before, files.data.model_dump_json())
     key = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     # The seed matters only where rows are held out, which shows once the source is read.
     for_any_seed = cache_folder() / "prepared" / key
@@ -38,6 +39,8 @@ def _prepare(files: Files, seed: int) -> Dataset:
         built = scratch / "built"
         built.mkdir()
         info = build(files.read(scratch), files.data, seed, built)
+        if files.stamp() != before:
+            raise InputError(f"{files.data.source} changed while it was read. Run again.")
         entry = for_any_seed if info.held_out_fraction is None else for_this_seed
         shutil.rmtree(entry, ignore_errors=True)  # A damaged entry.
         built.rename(entry)

@@ -82,9 +82,14 @@ def positions(names: Sequence[str], known: Sequence[str]) -> Indices:
     return found
 
 
+def plain_spelling(name: str) -> str:
+    """What "New York", "new  york" and "NEW YORK." share."""
+    return " ".join(name.split()).casefold().removesuffix(".")
+
+
 def _meaning(name: str) -> Decimal | str:
-    """What 1 and 1.0 share, and Male and male."""
-    return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else name.casefold()
+    """As `plain_spelling`, and what 1 and 1.0 share."""
+    return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else plain_spelling(name)
 
 
 def _numbers_first(name: str) -> tuple[bool, Decimal | str, str]:

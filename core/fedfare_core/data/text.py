@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import string
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ _MARKS = (
 _MENDED = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
 _MENDED |= dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"), "")
 _MENDED |= dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
+# Full-width letters and numbers. Not the comma, which would become a separator.
+_MENDED |= {ord(plain) + 0xFEE0: plain for plain in string.ascii_letters + string.digits + "+-.%"}
 
 
 @contextmanager
@@ -62,7 +65,7 @@ def lines(file: Path) -> Iterator[str]:
                         f"{file} has a line past the limit of {len(line):,} characters. "
                         "Save it with one row a line."
                     )
-                yield tidy(line).rstrip("\x1a\0")  # Old programs pad a file's end with these.
+                yield tidy(line).replace("\0", "").rstrip("\x1a")  # Old programs pad with these.
 
 
 def tidy(text: str) -> str:
@@ -77,6 +80,6 @@ def _encoding(start: bytes, file: Path) -> str:
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 50:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if b"\0" in start.rstrip(b"\0") or start.startswith(b"PK\x03\x04"):
+    if start.rstrip(b"\0").count(0) > 3 or start.startswith(b"PK\x03\x04"):
         raise InputError(f"{file} is not text. If it is a spreadsheet, save it as CSV.")
     return "utf-8"

@@ -1,7 +1,7 @@
 """A client's size and mix of labels, as pure functions of the seed and its number."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from fedfare_core.data.partitions.base import spans
 from fedfare_core.data.samples import Indices
@@ -14,7 +14,8 @@ _CELLS_AT_ONCE = 2**18
 
 def size_factors(seed: int, clients: Indices, imbalance: float) -> Floats:
     """Log-normal numbers with σ `imbalance` and mean 1."""
-    return np.exp(imbalance * _normal(seed, "client size", clients) - imbalance**2 / 2)
+    normal = _normal(*uniform(seed, "client size", [[0], [1]], clients))
+    return np.exp(imbalance * normal - imbalance**2 / 2)
 
 
 def dirichlet_labels(
@@ -49,17 +50,17 @@ def _log_gamma(seed: int, clients: Indices, classes: Indices, shapes: Floats) ->
     pending, attempt = np.arange(len(cells)), 0
     while len(pending):
         d = shape[pending] + 2 / 3
-        x = _normal(seed, f"gamma {attempt}", cells[pending])
+        radius, angle, test = uniform(seed, f"gamma {attempt}", [[0], [1], [2]], cells[pending])
+        x = _normal(radius, angle)
         root = np.maximum(1 + x / np.sqrt(9 * d), 1e-100)
         log_v = 3 * np.log(root)
         bound = x * x / 2 + d * (1 - root * root * root + log_v)
-        accepted = np.log(uniform(seed, f"gamma test {attempt}", cells[pending])) < bound
+        accepted = np.log(test) < bound
         logs[pending[accepted]] += (np.log(d) + log_v)[accepted]
         pending, attempt = pending[~accepted], attempt + 1
     return logs.reshape(len(clients), len(classes))
 
 
-def _normal(seed: int, purpose: str, counters: ArrayLike) -> Floats:
-    radius, angle = uniform(seed, purpose, [[0], [1]], counters)
+def _normal(radius: Floats, angle: Floats) -> Floats:
     normal: Floats = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)  # Box and Muller.
     return normal

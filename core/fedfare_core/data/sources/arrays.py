@@ -80,7 +80,7 @@ class ArrayFeatures:
         if x.dtype == np.uint8:
             return x
         if self.divide_by:
-            return np.divide(x, self.divide_by).astype(np.float32)
+            return np.asarray(x / self.divide_by, np.float32)
         if x.dtype.kind in "iu":
             return x.astype(np.int64)
         x = x.astype(np.float64 if x.dtype.itemsize >= 8 else np.float32, copy=False)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedfare_core.data.samples import Names
+from fedfare_core.data.samples import Names, plain_spelling
 from fedfare_core.data.tables.table import Column
 
 Floats = NDArray[np.float64]
@@ -39,6 +39,7 @@ class Readings:
 
     by_mark: dict[str, Floats]
     empty: Mask
+    truths: Mask  # TRUE, no and the like, read as 1 and 0.
 
     @property
     def words(self) -> Mask:
@@ -64,15 +65,18 @@ class Readings:
 def read_numbers(column: Column) -> Readings:
     texts = pc.utf8_lower(column.texts)
     empty, true, false = (_among(texts, words) for words in (EMPTY, _TRUE, _FALSE))
-    if not pc.all(pc.or_(pc.match_substring_regex(texts, _PLAIN), empty)).as_py():
+    if (_mask(pc.match_substring_regex(texts, _PLAIN)) | empty).all():
+        point = _parse(pc.if_else(empty, "nan", texts))
+    else:
         for pattern, replacement in _DRESS:
             texts = pc.replace_substring_regex(texts, pattern, replacement)
-    by_mark = {".": _read(texts, ".", ","), ",": _read(texts, ",", ".")}
-    # "No" is a number only where no other word stands beside it, as in No, Maybe and Yes.
-    if not (Readings(by_mark, empty).words & ~true & ~false).any():
-        for values in by_mark.values():
-            values[true], values[false] = 1.0, 0.0
-    return Readings(by_mark, empty)
+        point = _read(texts, ".", ",")
+    comma = _read(texts, ",", ".") if column.was_text else np.full(len(texts), np.nan)
+    # A "no" among ages is a stray word, not a zero.
+    is_flag = all(np.isin(each[~np.isnan(each)], (0, 1)).all() for each in (point, comma))
+    truths = (true | false) & is_flag
+    point[truths] = comma[truths] = true[truths]
+    return Readings({".": point, ",": comma}, empty, truths)
 
 
 def read_names(column: Column, empty: frozenset[str]) -> Names:
@@ -86,7 +90,7 @@ def read_names(column: Column, empty: frozenset[str]) -> Names:
         text = texts[code]
         if text.lower() in empty:
             continue
-        key = text.casefold() if len(text) > 1 else text  # The letters a and A can be two codes.
+        key = plain_spelling(text) if len(text) > 1 else text  # a and A can be two codes.
         positions[code] = position_of.setdefault(key, len(distinct))
         if positions[code] == len(distinct):
             distinct.append(text)
@@ -101,10 +105,14 @@ def _read(texts: Any, mark: str, grouping: str) -> Floats:
     valid = pc.match_substring_regex(texts, number)
     found = texts.filter(valid)
     plain = pc.replace_substring(pc.replace_substring(found, grouping, ""), mark, ".")
-    numbers = pc.utf8_trim(plain, "+%").cast(pa.float64()).to_numpy()
+    numbers = _parse(pc.utf8_rtrim(plain, "%"))
     values = np.full(len(texts), np.nan)
     values[_mask(valid)] = np.where(_mask(pc.ends_with(found, "%")), numbers / 100, numbers)
     return values
+
+
+def _parse(plain: Any) -> Floats:
+    return np.array(pc.utf8_ltrim(plain, "+").cast(pa.float64()))
 
 
 def _among(texts: Any, words: Any) -> Mask:

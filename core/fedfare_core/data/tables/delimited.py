@@ -114,7 +114,7 @@ def _rows(file: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_comment(cells: list[str], named: int) -> bool:
-    return cells[0].startswith("#") and (len(cells) < named or not "".join(cells[1:]))
+    return cells[0].startswith(("#", "```")) and (len(cells) < named or not "".join(cells[1:]))
 
 
 def _records(text: Iterable[str], file: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:

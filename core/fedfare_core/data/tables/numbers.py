@@ -21,7 +21,10 @@ class Numbers:
         return int((~self._readings[column.name].empty)[column.codes[rows]].sum())
 
     def prevail_in(self, column: Column, rows: Indices) -> bool:
-        words = self._readings[column.name].words[column.codes[rows]].sum()
+        readings, codes = self._readings[column.name], column.codes[rows]
+        words = readings.words[codes].sum()
+        if words and readings.truths[codes].any():
+            return False  # Yes, no and maybe are categories.
         return bool(2 * words < self.filled(column, rows))
 
     def of(self, column: Column, mend: str) -> Floats:

@@ -21,7 +21,8 @@ def read_parquet(file: Path, ignored: list[str]) -> Table:
         schema = metadata.schema.to_arrow_schema()
         skipped = {name for wanted in ignored for name in matches(wanted, schema.names)}
         # As dictionaries, or one long text that many rows repeat would fill the memory.
-        with pq.ParquetFile(file, read_dictionary=schema.names) as reader:
+        flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        with pq.ParquetFile(file, read_dictionary=flat) as reader:
             columns = [
                 _unread(field.name) if field.name in skipped else _column(reader, field, file)
                 for field in schema

@@ -24,13 +24,14 @@ class Column:
     name: str
     texts: Any  # A pyarrow array of strings.
     codes: NDArray[np.int32]
+    was_text: bool = True  # Else any numbers were spelt here, and leave nothing to guess.
 
     @classmethod
     def of(cls, name: str, cells: Any) -> Self:
         """From a pyarrow array of any flat type."""
         coded = pc.dictionary_encode(cells, null_encoding="encode")
         texts = pc.utf8_trim_whitespace(coded.dictionary.cast(pa.string()).fill_null(""))
-        return cls(name, texts, coded.indices.to_numpy())
+        return cls(name, texts, coded.indices.to_numpy(), pa.types.is_large_string(cells.type))
 
     def text(self, row: int) -> str:
         return str(self.texts[int(self.codes[row])].as_py())

@@ -1,0 +1,145 @@
+"""A table as people save it gives the arrays of the clean file, or one message."""
+
+import gzip
+import re
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedfare_core.data import limits
+from fedfare_core.errors import InputError
+from tests.core.data.files import encoding, prepared, refusal, write
+
+CLEAN = """\
+city,net income,rate,member,site,outcome
+Zürich,1234567.5,0.25,TRUE,a1,won
+Köln,-980.25,0.5,FALSE,a2,lost
+Köln,1200,,TRUE,a1,won
+São Paulo,45000.75,0.125,FALSE,a2,lost
+Zürich,,0.75,TRUE,a2,won
+"""
+HEADER, *ROWS = CLEAN.splitlines()
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def each_line(pattern):
+    return "".join(pattern.format(line) for line in CLEAN.splitlines())
+
+
+SAVED = {
+    "semicolons and decimal commas": GERMAN,
+    "thousands with points": GERMAN.replace("1234567", "1.234.567").replace("1200", "1.200"),
+    "thousands with spaces": GERMAN.replace("1234567", "1\u202f234\xa0567"),
+    "thousands with commas": CLEAN.replace("1234567.5", '"1,234,567.5"').replace("1200", '"1,200"'),
+    "Swiss and Indian": CLEAN.replace("1234567.5", '"12,34,567.5"').replace("45000", "45'000"),
+    "quoted decimal commas": re.sub(r"(-?\d+)\.(\d+)", r'"\1,\2"', CLEAN),
+    "money": CLEAN.replace("-980.25", "($980.25)").replace("1200", "1200 €"),
+    "percent, exponent, minus": CLEAN.replace("0.75,T", "75%,T")
+    .replace("1200", "+1.2E3")
+    .replace("-", "−"),
+    "full width": CLEAN.replace("1200", "１２００").replace("lost", "ｌｏｓｔ", 1),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "sep line": "sep=;\n" + GERMAN,
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "two encodings": CLEAN.encode().replace("ö".encode(), b"\xf6", 1),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
+    "decomposed accents": CLEAN.replace("Köln", unicodedata.normalize("NFD", "Köln"), 1),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "empty rows": "\n" + each_line("{}\n,,,,,\n \n"),
+    "title": "Sales, by city; 2026\nOutcome,won or lost\n\n" + CLEAN,
+    "padded title": "Sales, by city;;;;;\n;;;;;\n" + GERMAN,
+    "comments": "# exported\n" + CLEAN + "# end, at last\n",
+    "repeated header": "\n".join([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "header case and spaces": "\n".join([" City ,NET_INCOME,Rate,Member, SITE,Outcome ", *ROWS]),
+    "trailing separators": each_line("{},,\n"),
+    "trailing separators on rows": "\n".join([HEADER, *(row + "," for row in ROWS)]),
+    "empty first column": each_line(",{}\n"),
+    "row numbers": "\n".join(["," + HEADER, *(f"{n},{row}" for n, row in enumerate(ROWS))]),
+    "spaces and quotes": re.sub(r"[^,\n]+", r' "\g<0> "', CLEAN),
+    "markers of empty cells": CLEAN.replace("1200,,", "1200,#N/A,").replace("h,,", "h,-,"),
+    "yes and no": CLEAN.replace("TRUE", "Yes").replace("FALSE", "no"),
+    "case of values": CLEAN.replace("Köln", "KÖLN", 1).replace("won", "Won.", 1),
+}
+
+
+def fingerprint(file):
+    return prepared(file, label="outcome", client="site", test=file.name).info.fingerprint
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_saved_file_gives_the_clean_arrays(tmp_path, way):
+    assert SAVED[way] != CLEAN
+    saved, clean = write(tmp_path / "saved.csv", SAVED[way]), write(tmp_path / "clean.csv", CLEAN)
+    assert fingerprint(saved) == fingerprint(clean)
+
+
+def test_a_misspelt_label_is_found_below_a_title(tmp_path):
+    file = write(tmp_path / "t.csv", "Sales, by city\n" + GERMAN)
+    assert "Did you mean 'outcome'?" in refusal(file, label="outcom")
+
+
+def test_lines_are_counted_as_an_editor_shows_them(tmp_path):
+    text = 'sep=,\nTitle\n\nx,note,y\n1,"two\nlines",a\n\n2,,b\n3,,a\nfour,,b\n'
+    file = write(tmp_path / "t.csv", text)
+    assert "line 10, column 'x'" in refusal(file, label="y", test=file.name)
+
+
+@pytest.mark.parametrize(
+    ("text", "mean"),
+    [
+        ("x,z,y\n1.250,1,a\n1.750,1,b\n", 1.5),
+        ('x,z,y\n"1,250",1,a\n"1,750",1,b\n', 1500),
+        ("x;z;y\n1.250;0,5;a\n1.750;1;b\n", 1500),
+        ("x;z;y\n1,250;0,5;a\n1,750;1;b\n", 1.5),
+        ("x;z;y\n1.250;0,5;a\n0.750;1;b\n", 1),
+    ],
+)
+def test_the_other_numbers_show_the_decimal_mark(tmp_path, text, mean):
+    dataset = prepared(write(tmp_path / "t.csv", text), label="y", test="t.csv")
+    assert encoding(dataset)["inputs"]["columns"][0]["mean"] == mean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("x;y\n2;a\n1.250;b\n", "line 3, column 'x': '1.250' could have decimals or a thousands"),
+        ("x;y\n2,5;a\n2.5;a\n1,250;b\n", "line 4, column 'x': '1,250' could have decimals"),
+        ("x,x,y\n1,2,a\n", "two columns named 'x'"),
+        ("x,,y\n1,2,a\n", "column 2 holds values but has no name"),
+        ("Y,_y,x\n1,2,a\n", "'y' could be 'Y' or '_y'"),
+        ("", "has no rows"),
+        ("x,y\n", "has a header but no rows"),
+        ("y\n1\n2\n", "no header with two columns"),
+        (b"PK\x03\x04\x14\x00", "If it is a spreadsheet, save it as CSV"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "is truncated"),
+        ("x," * 2**21, "has a line past the limit"),
+    ],
+    ids=range(11),
+)
+def test_a_file_that_cannot_be_read_safely(tmp_path, content, cause):
+    assert cause in refusal(write(tmp_path / "t.csv", content), label="y", test="t.csv")
+
+
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 10_000)
+    file = write(tmp_path / "t.csv.gz", gzip.compress(b"x,y\n" + b"1,0\n" * 10_000))
+    assert "GiB of unpacked data" in refusal(file, label="y")
+
+
+@given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.text('\n,;"\0.-e%1 (', max_size=3))))
+def test_any_damage_gives_data_or_one_message(tmp_path_factory, edits):
+    text = CLEAN
+    for position, inserted in edits:
+        text = text[:position] + inserted + text[position + 1 :]
+    try:
+        outcome = fingerprint(write(tmp_path_factory.mktemp("damaged") / "t.csv", text))
+    except InputError as error:
+        outcome = str(error)
+    assert re.fullmatch(r"[0-9a-f]{64}|.*t\.csv.*", outcome, re.DOTALL)
