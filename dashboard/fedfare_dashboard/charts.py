@@ -15,6 +15,8 @@ COLOURS = 10
 
 _BUCKETS = 300
 _MOST_DOTS = 30
+_LETTERS_ACROSS = 56
+_LETTERS_ACROSS_A_PHONE = 30
 
 Point = tuple[float, float]
 
@@ -55,7 +57,7 @@ def line_chart(
         for index, (one, points) in enumerate(zip(series, finite, strict=True))
         if points
     ]
-    ticks = [(across.percent(value), text) for value, text in across.ticks]
+    ticks = _ticks([(across.percent(value), text) for value, text in across.ticks])
     placed = mark and (across.percent(mark[0]), mark[1])
     return _chart("line", title, curves=curves, x=across.label, ticks=ticks, y=up, mark=placed)
 
@@ -66,9 +68,7 @@ def column_chart(
     """Stacked columns, for many short labels such as days or clients."""
     up = fit(y, [sum(stack.values) for stack in stacks])
     width = 100 / max(len(stacks), 1)
-    longest = max((len(stack.label[:12]) for stack in stacks), default=0)
-    every = math.ceil(len(stacks) * (longest + 2) / 36) or 1
-    ticks = [(round((i + 0.5) * width, 2), _cut(s.label, 12)) for i, s in enumerate(stacks)]
+    ticks = [(round((i + 0.5) * width, 2), _cut(s.label, 14)) for i, s in enumerate(stacks)]
     return _chart(
         "columns",
         title,
@@ -76,7 +76,7 @@ def column_chart(
         width=width,
         legend=legend,
         x=x,
-        ticks=ticks[::every],
+        ticks=_ticks(ticks),
         y=up,
     )
 
@@ -102,6 +102,17 @@ def thinned(points: Sequence[Point]) -> Sequence[Point]:
         by_height = sorted(range(start, end), key=lambda index: points[index][1])
         kept |= {by_height[0], by_height[-1]}
     return [points[index] for index in sorted(kept)]
+
+
+def _ticks(labels: list[tuple[float, str]]) -> list[tuple[float, str, bool]]:
+    """Every n-th of evenly spaced labels, so that they fit, and whether a phone has room for it."""
+    if len(labels) < 2:
+        return [(left, text, True) for left, text in labels]
+    gap = (labels[-1][0] - labels[0][0]) / (len(labels) - 1) / 100
+    letters = max(len(text) for _, text in labels) + 1
+    every = math.ceil(letters / (gap * _LETTERS_ACROSS))
+    on_phone = math.ceil(letters / (gap * every * _LETTERS_ACROSS_A_PHONE))
+    return [(left, text, i % on_phone == 0) for i, (left, text) in enumerate(labels[::every])]
 
 
 def _spans(stack: Stack, scale: Scale) -> list[tuple[int, float, float]]:

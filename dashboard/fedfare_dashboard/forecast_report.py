@@ -16,10 +16,10 @@ from fedfare_core.quantities import MAX_COUNT, MAX_SIZE, size_text
 from fedfare_core.spec.forecast import Forecast
 from fedfare_dashboard.charts import Series, Stack, bar_chart, line_chart
 from fedfare_dashboard.page import render
-from fedfare_dashboard.scales import Axis, dollar_tick, number_tick
+from fedfare_dashboard.scales import Axis, dollar_tick, fit, number_tick
 
 _COST = Axis("Cost, USD", dollar_tick)
-_STEPS = 12
+_STEPS = 10
 
 
 def forecast_report(inputs: Inputs, subject: str) -> str:
@@ -34,7 +34,9 @@ def forecast_section(inputs: Inputs) -> dict[str, Any]:
     return {
         "forecast": result,
         "wording": wording,
-        "part_charts": [_parts_chart(result, side) for side in ("federated", "centralized")],
+        "part_charts": [
+            _parts_chart(result, side, fitted) for side in ("federated", "centralized")
+        ],
         "figures": _figures(inputs, result, fitted),
         "varied": [(one, _varied_chart(one, fitted)) for one in result.vary],
         "meanings": {
@@ -44,7 +46,7 @@ def forecast_section(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def _parts_chart(result: FleetForecast, side: str) -> Markup:
+def _parts_chart(result: FleetForecast, side: str, fitted: str) -> Markup:
     costs: dict[str, Decimal] = {part.part: getattr(part, side) for part in result.parts}
     offset = [0.0] * (side == "centralized")  # each side keeps its colour in every chart
     stacks = [
@@ -53,15 +55,15 @@ def _parts_chart(result: FleetForecast, side: str) -> Markup:
         if cost
     ]
     longest = max((max(part.federated, part.centralized) for part in result.parts), default=0)
-    return bar_chart(side.capitalize(), stacks, full=float(longest))
+    return bar_chart(side.capitalize() + fitted, stacks, full=float(longest))
 
 
 def _figures(inputs: Inputs, result: FleetForecast, fitted: str) -> list[Markup]:
     """Cost against model size, rounds and rounds a day: Figures 5, 6 and 7 of Majeed et al."""
     fleet, even = inputs.fleet, result.break_even_model_bytes
     pace = float(fleet.rounds_per_day)
-    sizes = _steps(min(max(2 * fleet.model_size, 1.5 * (even or 0)), MAX_SIZE))
-    rounds = _steps(min(max(3 * fleet.rounds, _STEPS), MAX_COUNT))
+    sizes = _steps(max(2 * fleet.model_size, 1.3 * (even or 0)), MAX_SIZE)
+    rounds = _steps(max(3 * fleet.rounds, _STEPS), MAX_COUNT)
     paces = sorted({min(max(pace * 10 ** (step / 6), 0.001), 1e9) for step in range(-6, 7)})
     return [
         _cost_chart(
@@ -90,12 +92,15 @@ def _figures(inputs: Inputs, result: FleetForecast, fitted: str) -> list[Markup]
     ]
 
 
-def _steps(last: float) -> Iterable[int]:
+def _steps(least: float, limit: int) -> Iterable[int]:
+    """Even steps from 1 to a round number."""
+    last = min(fit(Axis(""), [least]).high, limit)
     return (max(1, round(last * step / _STEPS)) for step in range(_STEPS + 1))
 
 
 def _varied_chart(varied: Sweep, fitted: str) -> Markup:
-    title = f"Cost against {varied.name}{fitted}"
+    name = wording.input_name(varied)
+    title = f"Cost against {name}{fitted}"
     values = [row.value for row in varied.rows if not isinstance(row.value, str)]
     if len(values) < len(varied.rows):
         stacks = [
@@ -108,7 +113,9 @@ def _varied_chart(varied: Sweep, fitted: str) -> Markup:
         ]
         return bar_chart(title, stacks)
     tick = size_text if KINDS.get(to_snake(varied.name)) is SIZE else number_tick
-    return _cost_chart(title, varied, Axis(varied.name, tick, log=max(values) > 200 * min(values)))
+    return _cost_chart(
+        title, varied, Axis(name.capitalize(), tick, log=max(values) > 200 * min(values))
+    )
 
 
 def _cost_chart(title: str, swept: Sweep, x: Axis, mark: tuple[float, str] | None = None) -> Markup:

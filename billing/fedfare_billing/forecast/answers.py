@@ -135,6 +135,6 @@ def _evidence_notes(inputs: Inputs) -> Iterator[str]:
             )
     if inputs.source("rounds") == "measured" and evidence.cohort != fleet.devices_per_round:
         yield (
-            f"The run had {evidence.cohort:,} clients a round. With {fleet.devices_per_round:,} "
+            f"The run's cohort was {evidence.cohort:,}. With {fleet.devices_per_round:,} "
             "devices a round, training may need another number of rounds."
         )

@@ -1,13 +1,14 @@
 """What a job, and a run of it, say about a fleet."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 from fedfare_billing.prices.catalogue import DAY
 from fedfare_core.outputs import RoundRecord
-from fedfare_core.spec import FLJob, with_defaults
+from fedfare_core.spec import FLJob, Spec, with_defaults
 
 
 @dataclass(frozen=True)
@@ -25,37 +26,59 @@ def evidence_of(
     job: FLJob, model_bytes: int, records: Sequence[RoundRecord] = (), target: float | None = None
 ) -> Evidence:
     """`records` are the rounds of a finished run, and `target` the accuracy that ends training."""
-    values: dict[str, Any] = {"model_size": model_bytes}
-    if job.spec.algorithm.name == "centralized":
+    spec = with_defaults(job).spec
+    if spec.algorithm.name == "centralized":
         note = "The job is centralized, so it gives the model's size and nothing about rounds."
-        return Evidence(values, notes=(note,))
-    target = target or job.spec.stop.accuracy
-    if records:
-        return _measured(model_bytes, records, target)
-    if rounds := with_defaults(job).spec.stop.rounds:
-        values["rounds"] = rounds
-    if target is None:
-        return Evidence(values)
-    note = f"The rounds to an accuracy of {_percent(target)} are known once the job has run."
-    return Evidence(values, notes=(note,))
-
-
-def _measured(model_bytes: int, records: Sequence[RoundRecord], target: float | None) -> Evidence:
+        return Evidence({"model_size": model_bytes}, notes=(note,))
+    declared = _declared(spec, model_bytes)
+    target = target or spec.stop.accuracy
+    if not records:
+        note = f"The rounds to {_percent(target or 0)} accuracy are known once the job has run."
+        return Evidence(declared, notes=(note,) if target else ())
     counted, note = _up_to_target(records, target)
-    last = counted[-1]
-    selected = sum(record.selected for record in counted)
-    reported = sum(record.reported for record in counted)
+    run = _measured(model_bytes, counted)
+    notes = [note]
+    if "rounds_per_day" in run.values and _has_ideal_devices(spec):
+        notes.append(
+            "The run's simulation profile is ideal, so a real fleet's rounds will be slower. "
+            "Set roundsPerDay, or run the job with a profile such as phones."
+        )
+    return replace(run, values=declared | run.values, notes=tuple(notes))
+
+
+def _declared(spec: Spec, model_bytes: int) -> dict[str, Any]:
+    # A round of an asynchronous algorithm is one merge or one buffer, on a fleet of any size.
+    updates = 1 if spec.algorithm.name == "coop" else spec.algorithm.buffer
+    calls = spec.simulation is not None and spec.simulation.check_in == "server"
+    values = {
+        "model_size": model_bytes,
+        "rounds": spec.stop.rounds,
+        "devices_per_round": updates,
+        "check_in": "server" if calls else None,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _has_ideal_devices(spec: Spec) -> bool:
+    simulation = spec.simulation
+    return simulation is not None and simulation.profile == "ideal" and simulation.trace is None
+
+
+def _measured(model_bytes: int, records: Sequence[RoundRecord]) -> Evidence:
+    last = records[-1]
+    # An abandoned round is priced as one more round, so its updates are not also lost ones.
+    kept = [record for record in records if not record.abandoned] or records
+    selected = sum(record.selected for record in kept)
+    reported = sum(record.reported for record in kept)
     values: dict[str, Any] = {"model_size": model_bytes, "rounds": last.round}
     shares = {}
     if 0 < reported <= selected and model_bytes > 0:
         values["lost_updates"] = Fraction(selected - reported, selected)
-        down, up = sum(r.bytes_down for r in counted), sum(r.bytes_up for r in counted)
-        shares["download_size"] = Fraction(down, selected * model_bytes)
-        shares["update_size"] = Fraction(up, reported * model_bytes)
-    if last.simulated_seconds > 0:  # 0 means that no devices were simulated
+        shares["download_size"] = Fraction(sum(r.bytes_down for r in kept), selected * model_bytes)
+        shares["update_size"] = Fraction(sum(r.bytes_up for r in kept), reported * model_bytes)
+    if 0 < last.simulated_seconds < math.inf:  # 0 means that no time was simulated
         values["rounds_per_day"] = last.round * DAY / Fraction(str(last.simulated_seconds))
-    cohort = round(reported / len(counted))
-    return Evidence(values, shares, frozenset({*values, *shares}), cohort, (note,))
+    return Evidence(values, shares, frozenset({*values, *shares}), round(reported / len(kept)))
 
 
 def _up_to_target(

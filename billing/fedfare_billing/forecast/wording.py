@@ -1,6 +1,8 @@
 """A forecast's answers as sentences, the same in a terminal and on a page."""
 
-from fedfare_billing.forecast.result import FleetForecast, LargestCost
+from pydantic.alias_generators import to_snake
+
+from fedfare_billing.forecast.result import FleetForecast, LargestCost, Sweep
 from fedfare_billing.money import dollars
 from fedfare_core.quantities import count_text, duration_text, size_text
 
@@ -44,6 +46,10 @@ def measured(forecast: FleetForecast) -> str:
     if not forecast.measured:
         return "No input was measured. A finished run replaces some of the guesses."
     return f"Measured by the run: {', '.join(forecast.measured)}."
+
+
+def input_name(sweep: Sweep) -> str:
+    return sweep.name if "." in sweep.name else to_snake(sweep.name).replace("_", " ")
 
 
 def longer_period(days: float) -> str:

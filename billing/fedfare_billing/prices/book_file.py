@@ -1,9 +1,13 @@
 """Reads a price book: a built-in one by its name, or your own from a YAML file."""
 
 import os
+import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import yaml
 from pydantic import ValidationError
 
 from fedfare_billing.prices.book import Instance, Price, PriceBook, Tier
@@ -11,7 +15,8 @@ from fedfare_billing.prices.catalogue import ITEMS, Unit, unit_size
 from fedfare_billing.prices.schema import BookFile, TierEntry
 from fedfare_core.errors import InputError, did_you_mean
 from fedfare_core.spec.explain import dotted, explain
-from fedfare_core.spec.yaml_text import FieldPath, read_yaml
+from fedfare_core.spec.yaml_text import MAX_BYTES, FieldPath, Parsed, parse_yaml, read_yaml
+from fedfare_core.store import FolderStore
 
 DEFAULT_BOOK = "us-east-1"
 
@@ -25,32 +30,64 @@ def built_in_books() -> list[str]:
 def load_book(name_or_path: str | Path = DEFAULT_BOOK, folder: Path = Path()) -> PriceBook:
     """A built-in book, or the book in a file. A relative path starts at `folder`."""
     name = str(name_or_path)
+    return _built_in(name) if name in built_in_books() else _read(book_path(name, folder))
+
+
+def book_path(name: str, folder: Path = Path()) -> Path:
     if name in built_in_books():
-        return _built_in(name)
+        return _BOOKS / f"{name}.yaml"
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
         raise InputError(
             f"The price book {name[:200]!r} is neither a file nor built in. "
             f"{did_you_mean(name, built_in_books())}"
         )
-    return _read(path)
+    return path
+
+
+def write_book(path: Path, fields: Mapping[str, Any]) -> PriceBook:
+    """Write a book's file, unless it could not be read back. Numbers may be given as text."""
+    text = yaml.dump(
+        dict(fields), Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
+    )
+    origin = "The book to write"
+    if len(text.encode()) > MAX_BYTES:
+        raise InputError(f"{origin} is above {MAX_BYTES // 1024} KiB. Keep fewer instance types.")
+    book = _checked(parse_yaml(text, origin), origin)
+    FolderStore(path.parent).put(path.name, text.encode())
+    return book
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a price such as `0.0000004` with its own digits, and no quotes."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_number = re.fullmatch(r"[0-9]+(\.[0-9]+)?", text)
+        kind = ("float" if "." in text else "int") if is_number else "str"
+        return self.represent_scalar(f"tag:yaml.org,2002:{kind}", text)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 @cache
 def _built_in(name: str) -> PriceBook:
-    return _read(_BOOKS / f"{name}.yaml")
+    return _read(book_path(name))
 
 
 def _read(path: Path) -> PriceBook:
-    documents = read_yaml(path)
+    return _checked(read_yaml(path), str(path))
+
+
+def _checked(documents: list[Parsed], origin: str) -> PriceBook:
     if len(documents) != 1 or not isinstance(documents[0].value, dict):
         raise InputError(
-            f"{path} should hold one price book. `fedfare prices show --yaml` prints one."
+            f"{origin} should hold one price book. `fedfare prices show --yaml` prints one."
         )
 
     def refusal(field: FieldPath, cause: str) -> InputError:
         line = documents[0].line_of(field)
-        return InputError(f"{path}{f', line {line}' if line else ''}: {dotted(field)}: {cause}")
+        return InputError(f"{origin}{f', line {line}' if line else ''}: {dotted(field)}: {cause}")
 
     given = {name: value for name, value in documents[0].value.items() if value is not None}
     try:

@@ -16,7 +16,7 @@ MAX_PLACES = 12
 
 def _number(value: Any) -> Decimal:
     """A YAML number or a quoted one. A float's shortest text is the decimal that was typed."""
-    text = str(value).strip().removeprefix("$")
+    text = str(value).strip().lower().removeprefix("$")
     if isinstance(value, str) and "," in text:
         raise ValueError(f"write {text[:40]!r} with a decimal point and no comma, such as 0.05")
     if not re.fullmatch(r"[-+]?([0-9]{1,40}\.?|[0-9]{0,40}\.[0-9]{1,40})(e[-+]?[0-9]{1,3})?", text):
@@ -36,6 +36,11 @@ def _date(value: Any) -> str:
         raise ValueError(
             f"it should be a day written as 2026-01-31, not {str(value)[:40]!r}"
         ) from None
+
+
+def _name(value: Any) -> Any:
+    """A book may well be called 2027."""
+    return str(value) if isinstance(value, int | float) else value
 
 
 Number = Annotated[Decimal, BeforeValidator(_number)]
@@ -76,7 +81,7 @@ class Units(Section):
 
 
 class BookFile(Section):
-    name: str = Field(min_length=1, max_length=100)
+    name: Annotated[str, BeforeValidator(_name)] = Field(min_length=1, max_length=100)
     date: Annotated[str, BeforeValidator(_date)]
     currency: Literal["USD"] = "USD"
     region: Text = ""

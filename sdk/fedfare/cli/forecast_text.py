@@ -43,7 +43,8 @@ def _blocks(forecast: FleetForecast) -> Iterator[str]:
         cuts = [(cut.change, f"saves {dollars(cut.saving)}", cut.options) for cut in largest.cuts]
         yield f"{_paragraph(wording.largest_cost(largest))}\n{table(cuts, '<><')}".rstrip()
     for varied in forecast.vary:
-        yield f"Varying {printable(varied.name)}{fitted}\n{_sweep(varied, varied.name)}"
+        name = printable(wording.input_name(varied))
+        yield f"Varying {name}{fitted}\n{_sweep(varied, name.capitalize())}"
         yield _bars(varied)
 
 

@@ -1,0 +1,163 @@
+import resource
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from decimal import Decimal
+
+import pytest
+
+from fedfare_billing.bill import Bill
+from fedfare_billing.local_meter import LocalMeter
+from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill
+from fedfare_billing.prices import load_book
+from fedfare_core.errors import InputError
+from fedfare_core.store import FolderStore
+
+TICKS = 0.05  # the kernel counts CPU time in hundredths of a second
+
+WORKER = """
+import sys, time
+held = b"x" * 200_000_000
+while time.process_time() < 0.6: pass
+print(time.process_time(), flush=True)
+sys.stdin.read()
+"""
+
+METERED = """
+import sys, time, pathlib
+from fedfare_billing import local_meter
+local_meter.SAVE_SECONDS = 0
+with local_meter.LocalMeter(pathlib.Path(sys.argv[1])) as meter:
+    meter.add_requests({"put": 7})
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextmanager
+def python(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process
+
+
+def usage_in(folder):
+    return LocalUsage.from_json((folder / USAGE_FILE).read_bytes(), USAGE_FILE)
+
+
+def bill_in(folder):
+    return Bill.from_json((folder / "bill.json").read_bytes(), "bill.json")
+
+
+def burn(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+
+def test_the_price_of_usage_by_hand():
+    usage = LocalUsage(
+        core_milliseconds=2 * 3_600_000,
+        memory_byte_seconds=3 * 2**30 * 3600,
+        puts=900,
+        lists=100,
+        gets=5000,
+        deletes=70,
+    )
+    costs = [line.cost for line in local_bill(usage, load_book()).lines]
+    assert costs == [Decimal(cost) for cost in ("0.08096", "0.013335", "0.005", "0.002")]
+
+
+def test_only_cpu_used_since_the_start_counts(tmp_path):
+    burn(0.3)
+    before = time.process_time()
+    with LocalMeter(tmp_path):
+        burn(0.3)
+    used = time.process_time() - before
+    assert 0.3 - TICKS <= usage_in(tmp_path).core_milliseconds / 1000 <= used + TICKS
+
+
+def test_a_worker_counts_once_from_its_start_and_after_its_end(tmp_path):
+    before = time.process_time()
+    with LocalMeter(tmp_path) as meter:
+        with python(WORKER) as worker:
+            by_worker = float(worker.stdout.readline())
+            meter.watch_processes(worker.pid, worker.pid)
+            meter.measure()
+            meter.watch_processes(worker.pid)
+        meter.watch_processes(worker.pid)
+    counted = usage_in(tmp_path).core_milliseconds / 1000
+    assert counted == pytest.approx(by_worker + time.process_time() - before, abs=0.2)
+
+
+def test_memory_is_resident_bytes_times_seconds(tmp_path):
+    def byte_seconds(folder, pids):
+        now = [0.0]
+        with LocalMeter(folder, clock=lambda: now[0]) as meter:
+            meter.watch_processes(*pids)
+            meter.measure()
+            now[0] = 100.0
+        return usage_in(folder).memory_byte_seconds
+
+    with python(WORKER) as worker:
+        worker.stdout.readline()
+        alone, both = byte_seconds(tmp_path / "a", []), byte_seconds(tmp_path / "b", [worker.pid])
+    assert 0 < alone / 100 <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 * 1.05
+    assert 200e6 < (both - alone) / 100 < 240e6
+
+
+def test_requests_count_at_once_and_add_up_over_resumes(tmp_path):
+    for run in (1, 2):
+        store = FolderStore(tmp_path)
+        with LocalMeter(tmp_path) as meter:
+            meter.watch_requests(store.requests)
+            store.put("a/b", b"")
+            store.list("a/")
+            meter.add_requests(Counter(get=3, put=1))
+            assert [line.quantity for line in meter.bill().lines[2:]] == [3 * run, 3 * run]
+        assert bill_in(tmp_path) == meter.bill()
+    usage = usage_in(tmp_path)
+    assert (usage.puts, usage.lists, usage.gets, usage.open) == (4, 2, 6, False)
+    assert bill_in(tmp_path).notes == []
+
+
+def test_a_killed_run_shows_its_gap_before_and_after_the_resume(tmp_path):
+    with python(METERED, tmp_path) as run:
+        run.stdout.readline()
+        deadline = time.monotonic() + 60
+        while usage_in(tmp_path).puts < 7 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        run.kill()
+    [note] = bill_in(tmp_path).notes
+    assert "still going, or was killed" in note
+    for _ in range(2):
+        with LocalMeter(tmp_path) as meter:
+            meter.add_requests({"put": 1})
+    [note] = bill_in(tmp_path).notes
+    assert note.startswith("A run was killed")
+    assert usage_in(tmp_path).puts == 9
+
+
+def test_an_interrupted_run_leaves_no_gap(tmp_path):
+    with pytest.raises(KeyboardInterrupt), LocalMeter(tmp_path):
+        raise KeyboardInterrupt
+    assert bill_in(tmp_path).notes == []
+
+
+@pytest.mark.parametrize("spoil", [lambda f: f.unlink(), lambda f: f.write_text('{"puts": ')])
+def test_lost_usage_is_a_gap(tmp_path, spoil):
+    with LocalMeter(tmp_path):
+        pass
+    spoil(tmp_path / USAGE_FILE)
+    with LocalMeter(tmp_path):
+        pass
+    assert "lost or damaged" in bill_in(tmp_path).notes[0]
+
+
+def test_nothing_is_written_before_the_run_begins(tmp_path):
+    LocalMeter(tmp_path).measure()
+    with pytest.raises(InputError, match="no price for fargate-vcpu-hour"):
+        LocalMeter(tmp_path, load_book().model_copy(update={"prices": {}}))
+    assert list(tmp_path.iterdir()) == []
