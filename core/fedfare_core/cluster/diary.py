@@ -31,6 +31,15 @@ class Milestone(Record):
     round: Count
     accuracy: float = Field(ge=0, le=1)
 
+    @property
+    def percent(self) -> int:
+        return whole_percent(self.accuracy)
+
+
+def whole_percent(accuracy: float) -> int:
+    # 0.29 × 100 is a hair under 29.
+    return int(round(accuracy * 100, 6))
+
 
 class Diary(Document):
     """One aggregator process so far. Times are seconds since the epoch."""
@@ -39,11 +48,12 @@ class Diary(Document):
     saved_at: Time
     stopped: bool = False
     """It ended in good order, so that nothing it did after `saved_at` was lost."""
+    first_round: Count = 0
     round: Count = 0
     milestones: list[Milestone] = Field([], max_length=101)
     lost_spans: list[tuple[Time, Time]] = Field([], max_length=MOST_LOST_SPANS)
     """From sending a shard to giving up on that attempt."""
-    traffic: dict[Tally, Count] = {}
+    traffic: dict[Tally, Count] = Field({})
     """Of this process and of the workers that answered it."""
 
 
@@ -54,14 +64,14 @@ class DiaryKeeper:
         self._store, self._clock = store, clock
         self._key = f"{DIARY_PREFIX}{uuid.uuid4().hex}.json"
         self._started_at = clock()
-        self._round = 0
+        self._first_round = self._round = 0
         self._milestones: list[Milestone] = []
         self._lost_spans: list[tuple[float, float]] = []
 
     def round_ended(self, record: RoundRecord) -> None:
-        self._round = record.round
-        best = int(self._milestones[-1].accuracy * 100) if self._milestones else -1
-        if record.test_accuracy is not None and int(record.test_accuracy * 100) > best:
+        self._first_round, self._round = self._first_round or record.round, record.round
+        best = self._milestones[-1].percent if self._milestones else -1
+        if record.test_accuracy is not None and whole_percent(record.test_accuracy) > best:
             self._milestones.append(
                 Milestone(at=self._clock(), round=record.round, accuracy=record.test_accuracy)
             )
@@ -82,6 +92,7 @@ class DiaryKeeper:
             started_at=self._started_at,
             saved_at=self._clock(),
             stopped=stopped,
+            first_round=self._first_round,
             round=self._round,
             milestones=self._milestones,
             lost_spans=self._lost_spans,

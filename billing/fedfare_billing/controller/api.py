@@ -1,0 +1,100 @@
+"""The controller's HTTP API. All but the health check need a token: the store's, or a reader's."""
+
+import hmac
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+
+from fedfare_billing.controller.metrics import metrics_text
+from fedfare_billing.controller.settings import Settings
+from fedfare_billing.controller.statuses import Posted
+from fedfare_billing.controller.watchers import Clock
+from fedfare_billing.ledger import Ledger
+from fedfare_billing.meters.audit import Batch, read_batch
+from fedfare_billing.periods import ALWAYS, Span, month_of
+from fedfare_billing.reports.statement import Choice, statement
+from fedfare_core.cluster.billing_access import EVERY_NAMESPACE, TOKEN_HEADER, bill_token
+from fedfare_core.cluster.names import JobKey
+from fedfare_core.errors import did_you_mean
+
+_LARGEST_BATCH = 32 * 2**20
+
+Time = Annotated[int, Query(ge=ALWAYS.start, le=ALWAYS.end)]
+
+
+def make_app(
+    ledger: Ledger,
+    settings: Settings,
+    clock: Clock,
+    posted: Callable[[], Mapping[JobKey, Posted]] = dict,
+) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    async def audit(request: Request) -> Response:
+        if not _same(_bearer(request), settings.audit_token.removeprefix("Bearer ")):
+            raise HTTPException(401, "This needs the store's audit token.")
+        batch = await _batch(request, settings.store.bucket)
+        # In the event loop: the store sends one event at a time, and a thread would slow each.
+        if settings.terms.requests_counted_by == "store":
+            ledger.record_requests(batch, clock())
+        return Response()
+
+    app.add_route("/audit", audit, methods=["POST"])
+
+    def reach(request: Request) -> str | None:
+        """The one namespace that the token opens, or None for all."""
+        token = request.headers.get(TOKEN_HEADER) or _bearer(request)
+        namespace = token.partition(":")[0]
+        if not _same(token, bill_token(settings.billing_key, namespace)):
+            raise HTTPException(401, "Billing does not accept this token.")
+        return None if namespace == EVERY_NAMESPACE else namespace
+
+    @app.get("/usage")
+    def usage(
+        own: Annotated[str | None, Depends(reach)],
+        start: Time = ALWAYS.start,
+        end: Time = ALWAYS.end,
+        namespace: str | None = None,
+        job: str | None = None,
+    ) -> Response:
+        if own not in (None, namespace):
+            raise HTTPException(403, f"This token opens only the bills of the namespace {own}.")
+        uid = None if job is None else _newest(ledger, namespace or "", job)
+        found = ledger.usage(Span(start, end), namespace, uid)
+        return Response(found.model_dump_json(), media_type="application/json")
+
+    @app.get("/metrics")
+    def metrics(own: Annotated[str | None, Depends(reach)]) -> Response:
+        jobs = {key: each for key, each in posted().items() if own in (None, key.namespace)}
+        month = statement(ledger.usage(month_of(clock()), own), Choice(own), by="namespace")
+        return Response(metrics_text(jobs, month), media_type="text/plain; version=0.0.4")
+
+    app.add_api_route("/healthz", lambda: "ok")
+    return app
+
+
+async def _batch(request: Request, bucket: str) -> Batch:
+    """A batch that is too large is set aside: the store would send a refused one for ever."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _LARGEST_BATCH:
+            return Batch(unreadable=1)
+    return read_batch(bytes(body), bucket)
+
+
+def _newest(ledger: Ledger, namespace: str, name: str) -> str:
+    jobs = {account.name: account.uid for account in ledger.jobs_in(namespace)}
+    if name not in jobs:
+        mend = did_you_mean(name, jobs) if jobs else "Choose another namespace with -n."
+        raise HTTPException(404, f"No job {name} has been billed in {namespace}. {mend}")
+    return jobs[name]
+
+
+def _bearer(request: Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+def _same(given: str, wanted: str) -> bool:
+    return hmac.compare_digest(given.encode(), wanted.encode())

@@ -1,0 +1,98 @@
+"""Measures open jobs in the store, and closes a job's bill once all its usage is in."""
+
+import logging
+from collections.abc import Callable, Collection
+
+from fedfare_billing.controller.store_meter import StoreMeter
+from fedfare_billing.controller.watchers import Clock
+from fedfare_billing.ledger import Ledger
+from fedfare_billing.periods import HOUR, MINUTE
+from fedfare_billing.reports.as_json import as_json
+from fedfare_billing.reports.statement import Choice, statement
+from fedfare_billing.usage import Account
+from fedfare_core.cluster.names import JobKey
+from fedfare_core.outputs import BILL_FILE, REPORT_FILE, RESULT_FILE
+from fedfare_core.store import Store, StoreError
+
+log = logging.getLogger(__name__)
+
+RenderReport = Callable[[Store], str]
+"""Makes `report.html` from a job's files."""
+
+# A job's first pod or request can be seen a moment before its FLJob.
+_UNSEEN_SECONDS = 10
+# Where jobs count their own requests, a budget sees them this much later.
+_DIARY_SECONDS = 10
+
+
+class Closer:
+    def __init__(
+        self, ledger: Ledger, meter: StoreMeter, render_report: RenderReport, clock: Clock
+    ) -> None:
+        self._ledger, self._meter, self._render, self._clock = ledger, meter, render_report, clock
+        self._due: dict[tuple[int, str], int] = {}
+
+    def step(self, live: Collection[JobKey]) -> None:
+        """`live` are the FLJobs that exist. The views of them and of pods must both be fresh."""
+        silent = self._meter.note_silence()
+        jobs = self._ledger.open_jobs()
+        ids = {0, *(job.id for job in jobs)}
+        self._due = {key: time for key, time in self._due.items() if key[0] in ids}
+        for job in jobs:
+            try:
+                self._tend(job, job.key in live, silent)
+            except StoreError as error:
+                log.warning("The bill of %s/%s must wait: %s", job.namespace, job.name, error)
+        if self._clock() >= self._due.get((0, "bucket"), 0):
+            self._due[0, "bucket"] = self._clock() + _DIARY_SECONDS  # if this try fails
+            self._meter.measure_bucket()
+            self._ledger.forget_old_events()
+            self._due[0, "bucket"] = self._clock() + HOUR
+
+    def _tend(self, job: Account, exists: bool, silent: bool) -> None:
+        now = self._clock()
+        if exists:
+            self._due.pop((job.id, "end"), None)
+        elif job.ended is None and now >= self._due.setdefault(
+            (job.id, "end"), now + _UNSEEN_SECONDS
+        ):
+            self._ledger.end_job(job.key, now)
+        last_pod_end = self._ledger.last_pod_end(job.id)
+        if job.ended is not None and last_pod_end is not None:
+            # This request's own event tells when the store has reported all that came before.
+            self._meter.measure_size(job)
+            if silent or self._meter.has_reported_past(max(job.ended, last_pod_end) + 1):
+                self._close(job, had_pods=last_pod_end > 0)
+            return
+        if self._is_due(job, "size", MINUTE):
+            self._meter.measure_size(job)
+        if self._is_due(job, "diaries", _DIARY_SECONDS if last_pod_end is None else MINUTE):
+            self._meter.read_diaries(job)
+
+    def _is_due(self, job: Account, task: str, every: int) -> bool:
+        now = self._clock()
+        if now < self._due.get((job.id, task), 0):
+            return False
+        self._due[job.id, task] = now + every
+        return True
+
+    def _close(self, job: Account, had_pods: bool) -> None:
+        """The bill is written first, so that a crash here only means writing it again."""
+        self._meter.read_diaries(job, last_time=True)
+        files, now = self._meter.files(job), self._clock()
+        # A job that is older than the ledger keeps the bill that an earlier ledger wrote.
+        if had_pods or not files.list(BILL_FILE):
+            usage = self._ledger.usage(namespace=job.namespace, uid=job.uid)
+            usage = usage.model_copy(update={"accounts": [job._replace(closed=now)]})
+            files.put(BILL_FILE, as_json(statement(usage, Choice(job.namespace, job.uid))))
+            if files.list(RESULT_FILE) and (page := self._report(job, files)):
+                files.put(REPORT_FILE, page.encode())
+        self._ledger.close_bill(job.id, now)
+        log.info("Closed the bill of %s/%s.", job.namespace, job.name)
+
+    def _report(self, job: Account, files: Store) -> str | None:
+        try:
+            return self._render(files)
+        except Exception as error:  # whatever a job's files hold, its bill must close
+            log.warning("No %s for %s/%s: %s", REPORT_FILE, job.namespace, job.name, error)
+            return None

@@ -1,0 +1,59 @@
+"""The controller's settings, from the variables that the chart gives it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from fedfare_billing.prices import DEFAULT_BOOK, load_book
+from fedfare_billing.reports.charges import Tariff
+from fedfare_billing.usage import FARGATE, Terms
+from fedfare_core.cluster.billing_access import BILLING_PORT
+from fedfare_core.errors import InputError
+from fedfare_core.store.settings import StoreSettings, required
+
+
+@dataclass(frozen=True)
+class Settings:
+    ledger: Path
+    terms: Terms
+    store: StoreSettings
+    namespace: str
+    """Where the platform's own pods, and the Service named `service`, are."""
+    service: str
+    release: str
+    jobs_namespace: str | None
+    """The one namespace that has jobs, or None for all."""
+    audit_token: str = field(repr=False)
+    billing_key: str = field(repr=False)
+    host: str = ""
+    port: int = BILLING_PORT
+
+    @classmethod
+    def from_variables(cls, variables: Mapping[str, str] = os.environ) -> Self:
+        webhook = variables.get("FEDFARE_AUDIT_WEBHOOK", "true")
+        if webhook not in ("true", "false"):
+            raise InputError(f"FEDFARE_AUDIT_WEBHOOK is {webhook!r}, and should be true or false.")
+        port = variables.get("FEDFARE_PORT", str(BILLING_PORT))
+        if not port.isdecimal():
+            raise InputError(f"FEDFARE_PORT is {port!r}, and should be a whole number.")
+        terms = Terms(
+            book=load_book(variables.get("FEDFARE_PRICES") or DEFAULT_BOOK),
+            pods_as=variables.get("FEDFARE_PODS_AS") or FARGATE,
+            requests_counted_by="store" if webhook == "true" else "job",
+        )
+        Tariff(terms)  # refuses a book that lacks a price, before any job is tied to it
+        return cls(
+            ledger=Path(required(variables, "FEDFARE_LEDGER")),
+            terms=terms,
+            store=StoreSettings.from_variables(variables),
+            namespace=required(variables, "FEDFARE_NAMESPACE"),
+            service=required(variables, "FEDFARE_BILLING_SERVICE"),
+            release=required(variables, "FEDFARE_RELEASE"),
+            jobs_namespace=variables.get("FEDFARE_WATCH_NAMESPACE") or None,
+            audit_token=required(variables, "FEDFARE_AUDIT_TOKEN"),
+            billing_key=required(variables, "FEDFARE_BILLING_KEY"),
+            host=variables.get("FEDFARE_HOST", ""),
+            port=int(port),
+        )

@@ -1,0 +1,86 @@
+"""Keeps `status.cost` and `status.billing` of every FLJob, on which its budget rests."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from decimal import Decimal
+
+from fedfare_billing.ledger import Ledger
+from fedfare_billing.money import plain
+from fedfare_billing.reports.statement import Choice, over_budget, statement
+from fedfare_core.cluster.billing_status import BillingStatus
+from fedfare_core.cluster.kinds import FLJOB
+from fedfare_core.cluster.kube import Kube, KubeError
+from fedfare_core.cluster.names import JobKey
+
+log = logging.getLogger(__name__)
+
+FIELD_MANAGER = "fedfare-billing"
+# Every write wakes the operator. A cost that merely grows waits this long; anything else does not.
+_QUIET_SECONDS = 10
+# A closed bill grows only by its storage, and seldom.
+_CLOSED_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Posted:
+    cost: Decimal
+    billing: BillingStatus
+    budget: str | None
+    at: int
+
+
+class Statuses:
+    """`posted` is what each live job's status says. It is replaced, never changed."""
+
+    def __init__(self, kube: Kube, ledger: Ledger) -> None:
+        self._kube, self._ledger = kube, ledger
+        self._priced_at: dict[JobKey, int] = {}
+        self.posted: dict[JobKey, Posted] = {}
+
+    def update(self, live: Collection[JobKey], now: int) -> None:
+        posted = {key: last for key, last in self.posted.items() if key in live}
+        self._priced_at = {key: at for key, at in self._priced_at.items() if key in live}
+        for key in live:
+            last = posted.get(key)
+            if last and last.billing.closed and now - self._priced_at[key] < _CLOSED_SECONDS:
+                continue
+            new, self._priced_at[key] = self._price(key, now), now
+            if _worth_posting(last, new) and self._post(key, new):
+                posted[key] = new
+        self.posted = posted
+
+    def _price(self, key: JobKey, now: int) -> Posted:
+        usage = self._ledger.usage(namespace=key.namespace, uid=key.uid)
+        (job,) = usage.accounts
+        # The status has no use for the cost to each accuracy, which is the slow part.
+        bill = statement(usage.model_copy(update={"training": None}), Choice(job=key.uid))
+        over, terms = over_budget(job, bill.total), usage.terms[job.terms]
+        billing = BillingStatus(
+            prices=str(terms.book.used),
+            requests_counted_by=terms.requests_counted_by,
+            closed=job.closed is not None,
+            gaps=len(bill.gaps),
+            over_budget=None if over is None else plain(over),
+        )
+        return Posted(bill.total, billing, job.budget, now)
+
+    def _post(self, key: JobKey, new: Posted) -> bool:
+        # With the UID, a new job of the same name cannot be given the old one's cost.
+        metadata = {"namespace": key.namespace, "name": key.name, "uid": key.uid}
+        status = {"cost": plain(new.cost), "billing": new.billing.model_dump(exclude_none=True)}
+        try:
+            self._kube.apply(
+                FLJOB, {"metadata": metadata, "status": status}, FIELD_MANAGER, "status"
+            )
+        except KubeError as error:
+            if error.status not in (404, 409):
+                log.warning("Cannot write the cost of %s/%s: %s", key.namespace, key.name, error)
+            return False
+        return True
+
+
+def _worth_posting(last: Posted | None, new: Posted) -> bool:
+    if last is None or (last.billing, last.budget) != (new.billing, new.budget):
+        return True
+    return last.cost != new.cost and (not last.cost or new.at - last.at >= _QUIET_SECONDS)

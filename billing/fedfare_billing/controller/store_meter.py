@@ -1,0 +1,85 @@
+"""Reads the store: what each one keeps there, and what jobs report of themselves."""
+
+from fedfare_billing.controller.job_files import JobFiles
+from fedfare_billing.controller.settings import Settings
+from fedfare_billing.controller.watchers import Clock
+from fedfare_billing.ledger import Ledger
+from fedfare_billing.ledger.requests import SILENCE
+from fedfare_billing.meters import diaries
+from fedfare_billing.meters.storage import bytes_by_owner
+from fedfare_billing.periods import Span
+from fedfare_billing.usage import Account
+from fedfare_core.store.s3 import S3Store
+
+PATIENCE_SECONDS = 120
+"""How long the store may take to report a request."""
+
+_DAMAGED = "A report from the job's aggregator could not be read."
+_UNREPORTED = "The job counts its own requests, and a pod that was lost had not reported all."
+_SWITCHED = "The way of counting requests was changed while the job ran."
+
+
+class StoreMeter:
+    """Its own requests come back as audit events, which shows whether the webhook works."""
+
+    def __init__(self, ledger: Ledger, settings: Settings, clock: Clock) -> None:
+        self._ledger, self._clock = ledger, clock
+        self._bucket = S3Store(settings.store)
+        self._files = JobFiles(settings.store)
+        self._counted_by = settings.terms.requests_counted_by
+        self._unanswered: tuple[int, int] | None = None
+        """When the oldest request that awaits its event was made, and the newest event by then."""
+
+    def files(self, job: Account) -> JobFiles:
+        files = self._files.under(job.key.store_prefix)
+        assert isinstance(files, JobFiles)
+        return files
+
+    def measure_bucket(self) -> None:
+        heard = self._ledger.newest_request()
+        sizes = bytes_by_owner(self._bucket.sizes(""))
+        self._ledger.record_bucket(sizes, self._clock())
+        self._asked(heard)
+
+    def measure_size(self, job: Account) -> None:
+        heard = self._ledger.newest_request()
+        size = sum(size for _, size in self.files(job).sizes(""))
+        self._ledger.record_size(job.key, size, self._clock())
+        self._asked(heard)
+
+    def read_diaries(self, job: Account, *, last_time: bool = False) -> None:
+        found, whole = self.files(job).diaries()
+        ledger, now, kept = self._ledger, self._clock(), found.values()
+        life = Span(job.opened, max(job.opened, job.ended or now))
+        ledger.record_training(job.id, diaries.training(kept), diaries.repeated_spans(kept))
+        if not whole:
+            ledger.record_gap(life, _DAMAGED, job.id)
+        if ledger.terms(job.terms).requests_counted_by != self._counted_by:
+            ledger.record_gap(life, _SWITCHED, job.id)
+        elif self._counted_by == "job":
+            for source, diary in found.items():
+                time = max(job.opened, min(int(diary.saved_at), now))
+                ledger.record_counters(job.id, source, diaries.counted_requests(diary), time)
+            if last_time and ledger.last_pod_end(job.id):
+                for span in diaries.uncounted_spans(kept, life):
+                    ledger.record_gap(span, _UNREPORTED, job.id)
+
+    def has_reported_past(self, time: int) -> bool:
+        """Whether every request up to this time is in the ledger. The store sends them in order."""
+        return self._counted_by == "job" or self._ledger.newest_request() > time
+
+    def note_silence(self) -> bool:
+        """Whether the store is overdue with its events. While it is, a gap grows."""
+        if self._unanswered is None:
+            return False
+        (asked, heard), now = self._unanswered, self._clock()
+        if self._ledger.newest_request() > heard or heard >= asked:
+            self._unanswered = None
+        elif now - asked > PATIENCE_SECONDS:
+            self._ledger.record_gap(Span(heard or self._ledger.begun(), now), SILENCE)
+            return True
+        return False
+
+    def _asked(self, heard: int) -> None:
+        if self._counted_by == "store" and self._unanswered is None:
+            self._unanswered = (self._clock(), heard)

@@ -1,0 +1,110 @@
+"""Follows pods and FLJobs, and records what they show."""
+
+import logging
+from collections.abc import Callable
+from threading import Event
+
+from fedfare_billing.controller.settings import Settings
+from fedfare_billing.ledger import Ledger
+from fedfare_billing.meters.jobs import SeenJob, see_job
+from fedfare_billing.meters.pods import end_of, see_pod
+from fedfare_core.cluster.billing_access import POD_FINALIZER
+from fedfare_core.cluster.kinds import FLJOB, POD, Object
+from fedfare_core.cluster.kube import Kube, KubeError
+from fedfare_core.cluster.names import JOB_UID_LABEL, PART_OF_LABEL, JobKey
+from fedfare_core.cluster.watch import Changed, Listed, follow
+
+log = logging.getLogger(__name__)
+
+Clock = Callable[[], int]
+
+_RELIST_SECONDS = 30
+
+
+class _Watcher:
+    """Its view is `fresh` once it has listed, and for as long as it goes on doing so."""
+
+    def __init__(self, kube: Kube, ledger: Ledger, settings: Settings, clock: Clock) -> None:
+        self._kube, self._ledger, self._settings, self._clock = kube, ledger, settings, clock
+        self._listed_at: int | None = None
+
+    @property
+    def fresh(self) -> bool:
+        listed_at = self._listed_at
+        return listed_at is not None and self._clock() - listed_at <= 2 * _RELIST_SECONDS
+
+
+class PodWatcher(_Watcher):
+    """Follows either the jobs' pods or the platform's own, which may be in another namespace."""
+
+    def __init__(
+        self, kube: Kube, ledger: Ledger, settings: Settings, clock: Clock, *, of_jobs: bool
+    ) -> None:
+        super().__init__(kube, ledger, settings, clock)
+        self._of_jobs = of_jobs
+
+    def run(self, stop: Event) -> None:
+        settings = self._settings
+        namespace = settings.jobs_namespace if self._of_jobs else settings.namespace
+        own = f"!{JOB_UID_LABEL},app.kubernetes.io/instance={settings.release}"
+        labels = f"{PART_OF_LABEL}=fedfare,{JOB_UID_LABEL if self._of_jobs else own}"
+        for event in follow(
+            self._kube, POD, stop, namespace, labels=labels, relist_seconds=_RELIST_SECONDS
+        ):
+            self._handle(event)
+
+    def _handle(self, event: Listed | Changed) -> None:
+        now = self._clock()
+        pods = event.objects if isinstance(event, Listed) else [event.object]
+        gone = isinstance(event, Changed) and event.deleted
+        seen = (see_pod(pod, now, gone=gone) for pod in pods)
+        self._ledger.record_pods(pod for pod in seen if pod)
+        if isinstance(event, Listed):
+            present = {pod["metadata"]["uid"] for pod in pods}
+            self._ledger.lose_pods_but(present, now, of_jobs=self._of_jobs)
+            self._listed_at = now
+        for pod in pods:
+            held = POD_FINALIZER in pod["metadata"].get("finalizers", ())
+            if held and (gone or end_of(pod, now) is not None):
+                self._release(pod["metadata"])
+
+    def _release(self, metadata: Object) -> None:
+        """Reads the pod anew, since one that lost its labels will not be listed again."""
+        namespace, name = metadata["namespace"], metadata["name"]
+        try:
+            current = (self._kube.get(POD, namespace, name) or {}).get("metadata", {})
+            finalizers = current.get("finalizers", [])
+            if current.get("uid") == metadata["uid"] and POD_FINALIZER in finalizers:
+                kept = [each for each in finalizers if each != POD_FINALIZER]
+                change = {"finalizers": kept, "resourceVersion": current["resourceVersion"]}
+                self._kube.patch(POD, namespace, name, {"metadata": change})
+        except KubeError as error:
+            # After a conflict, the change that caused it brings the pod back here.
+            if error.status not in (404, 409):
+                log.warning("Cannot release the pod %s/%s yet: %s", namespace, name, error)
+
+
+class JobWatcher(_Watcher):
+    """`live` holds the FLJobs that exist. It is replaced, never changed, so threads may read it."""
+
+    def __init__(self, kube: Kube, ledger: Ledger, settings: Settings, clock: Clock) -> None:
+        super().__init__(kube, ledger, settings, clock)
+        self.live: dict[JobKey, SeenJob] = {}
+
+    def run(self, stop: Event) -> None:
+        namespace = self._settings.jobs_namespace
+        for event in follow(self._kube, FLJOB, stop, namespace, relist_seconds=_RELIST_SECONDS):
+            self._handle(event)
+
+    def _handle(self, event: Listed | Changed) -> None:
+        objects = event.objects if isinstance(event, Listed) else [event.object]
+        seen = {job.key: job for job in map(see_job, objects)}
+        if changed := [job for key, job in seen.items() if self.live.get(key) != job]:
+            self._ledger.record_jobs(changed)
+        if isinstance(event, Listed):
+            self.live, self._listed_at = seen, self._clock()
+        elif event.deleted:
+            self.live = {key: job for key, job in self.live.items() if key not in seen}
+            self._ledger.end_job(next(iter(seen)), self._clock())
+        elif changed:
+            self.live = self.live | seen

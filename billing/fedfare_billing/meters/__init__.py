@@ -1,0 +1,1 @@
+"""Pure functions from what the cluster and the store show to what the ledger records."""

@@ -1,0 +1,39 @@
+"""What billing reads from an FLJob."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from fedfare_billing.money import plain
+from fedfare_billing.periods import seconds
+from fedfare_core.cluster.kinds import Object
+from fedfare_core.cluster.names import JobKey
+
+
+@dataclass(frozen=True)
+class SeenJob:
+    key: JobKey
+    labels: dict[str, str]
+    created: int
+    ended: int | None = None
+    budget: str | None = None
+    billed_before: bool = False
+    """Its status has a cost, so some ledger has known it."""
+
+
+def see_job(job: Object) -> SeenJob:
+    metadata, status = job["metadata"], job.get("status", {})
+    created = metadata["creationTimestamp"]
+    ends = [
+        seconds(condition.get("lastTransitionTime") or created)
+        for condition in status.get("conditions", [])
+        if condition["type"] in ("Complete", "Failed") and condition["status"] == "True"
+    ]
+    budget = job.get("spec", {}).get("budget", {}).get("maxUSD")
+    return SeenJob(
+        key=JobKey(metadata["namespace"], metadata["name"], metadata["uid"]),
+        labels=metadata.get("labels", {}),
+        created=seconds(created),
+        ended=min(ends, default=None),
+        budget=None if budget is None else plain(Decimal(str(budget))),
+        billed_before="cost" in status,
+    )

@@ -1,0 +1,1 @@
+"""Pure functions from the ledger's usage to priced statements, and to their formats."""

@@ -1,0 +1,123 @@
+"""Usage as the ledger gives it out: whole seconds, bytes and requests, and no money.
+
+Rows are tuples, since a month can hold a hundred thousand. `account` is an Account's `id`.
+"""
+
+from typing import Literal, NamedTuple
+
+from fedfare_billing.periods import Span
+from fedfare_billing.prices import PriceBook
+from fedfare_core.cluster.diary import Milestone
+from fedfare_core.cluster.names import JobKey
+from fedfare_core.documents import Document, Record
+
+FARGATE = "fargate"
+PLATFORM = JobKey("", "", "")
+"""Whose the shared cost is."""
+
+RequestClass = Literal["put", "get", "free", "egress"]
+"""A request of a device is counted twice: in its own class, and as `egress`."""
+
+
+def namespace_itself(namespace: str) -> JobKey:
+    """Whose a namespace's data, and its authors' requests, are."""
+    return JobKey(namespace, "", "")
+
+
+class Terms(Record):
+    """How usage is counted and priced, from the time `since` on."""
+
+    book: PriceBook
+    pods_as: str = FARGATE
+    requests_counted_by: Literal["store", "job"] = "store"
+    since: int = 0
+
+
+class Account(NamedTuple):
+    """A job; with no `uid`, a namespace itself; with no `namespace` either, the platform."""
+
+    id: int
+    namespace: str
+    name: str
+    uid: str
+    labels: dict[str, str] | None
+    """None if its FLJob was never seen."""
+    opened: int
+    ended: int | None = None
+    closed: int | None = None
+    terms: int = 0
+    budget: str | None = None
+
+    @property
+    def key(self) -> JobKey:
+        return JobKey(self.namespace, self.name, self.uid)
+
+
+class Size(NamedTuple):
+    millicores: int
+    memory_bytes: int
+    gpus: int = 0
+
+
+class PodTime(NamedTuple):
+    account: int
+    uid: str
+    name: str
+    millicores: int
+    memory_bytes: int
+    gpus: int
+    start: int
+    end: int
+
+
+class Requests(NamedTuple):
+    """Of one class, within one month."""
+
+    account: int
+    kind: RequestClass
+    start: int
+    end: int
+    number: int
+    bytes_in: int
+    bytes_out: int
+
+
+class Stored(NamedTuple):
+    """Within one month."""
+
+    account: int
+    start: int
+    end: int
+    byte_seconds: int
+
+
+class Gap(NamedTuple):
+    """A span that could not be metered. With no `account`, it may touch any."""
+
+    account: int | None
+    start: int
+    end: int
+    cause: str
+
+
+class Training(Record):
+    """What a job's aggregators reported. `first_round` is above 1 after `resumeFrom`."""
+
+    first_round: int = 1
+    last_round: int = 0
+    milestones: list[Milestone] = []  # noqa: RUF012 (pydantic copies it)
+
+
+class Usage(Document):
+    """What the ledger holds for a window. Pods and repeated spans are not yet cut to it."""
+
+    window: Span
+    terms: dict[int, Terms]
+    accounts: list[Account]
+    pods: list[PodTime]
+    repeated: dict[int, list[Span]]
+    requests: list[Requests]
+    stored: list[Stored]
+    gaps: list[Gap]
+    training: Training | None = None
+    """Only in the usage of one job."""

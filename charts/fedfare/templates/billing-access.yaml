@@ -1,0 +1,82 @@
+{{- define "fedfare.billingRules" }}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+- {apiGroups: [fedfare.dev], resources: [fljobs], verbs: [list, watch]}
+- {apiGroups: [fedfare.dev], resources: [fljobs/status], verbs: [patch]}
+{{- end }}
+{{- if .Values.billing.enabled }}
+{{- $name := printf "%s-billing" (include "fedfare.fullname" .) }}
+{{- $proxy := dict "apiGroups" (list "") "resources" (list "services/proxy") "resourceNames" (list (printf "%s:8080" $name)) "verbs" (list "get") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) }}
+{{- include "fedfare.serviceAccount" (dict "root" . "component" "billing" "rules" (include "fedfare.billingRules" .)) }}
+---
+# In the release's own namespace, billing meters the platform's pods and fills the readers' Secret.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "fedfare.metadata" (list . "billing-platform") | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [fedfare-billing-reader], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "fedfare.metadata" (list . "billing-platform") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-platform}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+---
+# Its token opens every bill. Its name is fixed, so that the CLI can find it.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: fedfare-billing-reader
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "fedfare.labels" (list . "billing") | nindent 4 }}
+---
+# The reader role. Bind it to the platform team, or list them in billing.readers.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}-reader
+  {{- if .Values.watchNamespace }}
+  namespace: {{ quote .Release.Namespace }}
+  {{- end }}
+  labels:
+    {{- include "fedfare.labels" (list . "billing") | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [fedfare-billing-reader], verbs: [get, list]}
+  - {{ toJson $proxy }}
+{{- with .Values.billing.readers }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}-reader
+  {{- if $.Values.watchNamespace }}
+  namespace: {{ quote $.Release.Namespace }}
+  {{- end }}
+  labels:
+    {{- include "fedfare.labels" (list $ "billing") | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}-reader}
+subjects: {{ toJson . }}
+{{- end }}
+{{- with .Values.store.proxyUsers }}
+---
+# An author's way to billing, which still asks for the token of their namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "fedfare.metadata" (list $ "billing-proxy") | nindent 2 }}
+rules:
+  - {{ toJson $proxy }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "fedfare.metadata" (list $ "billing-proxy") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-proxy}
+subjects: {{ toJson . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,170 @@
+"""The statement of a run folder: one that `fedfare run` wrote, or `fedfare model get` fetched."""
+
+from dataclasses import replace
+from datetime import datetime
+from itertools import accumulate
+from pathlib import Path
+
+from pydantic import AwareDatetime
+
+from fedfare_billing.bill import Bill, Line, PricesUsed
+from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill
+from fedfare_billing.money import Amount, times, total
+from fedfare_billing.periods import ALWAYS, Span
+from fedfare_billing.prices import PriceBook, built_in_books, load_book
+from fedfare_billing.reports.as_json import GAP_NOTE
+from fedfare_billing.reports.charges import Charge, Kind
+from fedfare_billing.reports.progress import Progress, Reached, progress
+from fedfare_billing.reports.statement import Statement
+from fedfare_billing.usage import Account, Terms, Training
+from fedfare_core import outputs
+from fedfare_core.cluster.diary import Milestone, whole_percent
+from fedfare_core.errors import InputError
+from fedfare_core.spec.yaml_text import read_yaml
+
+_KINDS: dict[str, Kind] = {"vCPU-hour": "CPU", "GB-hour": "Memory", "GPU-hour": "GPU"}
+_LOCAL = "This is the CPU time and memory that the run used on one machine, priced as Fargate."
+
+
+class _SavedLine(Line):
+    """A cluster's line has all of these, and a local run's none."""
+
+    kind: Kind | None = None
+    repeated: bool = False
+    namespace: str = "local"
+    job_uid: str = ""
+    pod: str = ""
+    pod_uid: str = ""
+    start: AwareDatetime | None = None
+    end: AwareDatetime | None = None
+
+
+class _SavedBill(Bill):
+    lines: list[_SavedLine]  # type: ignore[assignment]
+    gaps: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    rounds: int | None = None
+    cost_per_round: Amount | None = None
+    cost_to_accuracy: list[Reached] = []  # noqa: RUF012
+
+
+def folder_statement(folder: Path, book: PriceBook | None = None) -> Statement:
+    """With a `book`, the folder's usage is priced anew. Its files are left as they are."""
+    folder = folder.parent if folder.name == outputs.BILL_FILE and folder.is_file() else folder
+    file = folder / outputs.BILL_FILE
+    if not file.is_file():
+        cause = f"has no {outputs.BILL_FILE}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {cause}. Give the --out folder of a run, or a job as flj/NAME.")
+    bill, usage = _SavedBill.from_json(_read(file), file), None
+    _check(bill, file)
+    if (folder / USAGE_FILE).is_file():
+        usage = LocalUsage.from_json(_read(folder / USAGE_FILE), folder / USAGE_FILE)
+    if book and usage is None:
+        raise InputError(
+            f"{folder} has no {USAGE_FILE} to price anew. "
+            "For a cluster's job, use `fedfare bill flj/NAME --reprice BOOK`."
+        )
+    if book and usage:
+        bill = _SavedBill.from_json(local_bill(usage, book).to_json(), file)
+    saved_at = int(file.stat().st_mtime)
+    start = _seconds(usage.started_at if usage else None, saved_at)
+    life = Span(start, max(start + 1, _seconds(usage.measured_at if usage else None, saved_at)))
+    terms = Terms(book=book or _named_book(bill.prices))
+    name, labels = _name_and_labels(folder)
+    first = next(iter(bill.lines), None)
+    job = Account(
+        1,
+        first.namespace if first else "local",
+        name,
+        first.job_uid if first else "",
+        labels,
+        start,
+    )
+    # Every note of a local bill is about a gap.
+    gaps = bill.notes if usage else bill.gaps
+    notes = [_LOCAL] if usage else [each for each in bill.notes if not each.startswith(GAP_NOTE)]
+    charges = [_charge(line, job, terms, life) for line in bill.lines]
+    made = Statement(name, ALWAYS, charges, [terms], notes, gaps)
+    if bill.rounds and bill.cost_per_round is not None:
+        saved = Progress(
+            rounds=bill.rounds,
+            cost_per_round=bill.cost_per_round,
+            cost_to_accuracy=bill.cost_to_accuracy,
+        )
+        return replace(made, progress=saved)
+    return replace(made, progress=progress(charges, _training(folder / outputs.ROUNDS_FILE, life)))
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _check(bill: Bill, file: Path) -> None:
+    for number, line in enumerate(bill.lines, start=1):
+        if times(line.quantity, line.unit_price) != line.cost:
+            raise InputError(
+                f"{file} is damaged: the cost of item {number} is not its quantity × its price."
+            )
+    if total(line.cost for line in bill.lines) != bill.total:
+        raise InputError(f"{file} is damaged: its total is not the sum of its lines.")
+
+
+def _seconds(time: datetime | None, otherwise: int) -> int:
+    return int(time.timestamp()) if time else otherwise
+
+
+def _named_book(used: PricesUsed) -> PriceBook:
+    """A saved bill names its book and holds its prices in its lines, so the rest is a likeness."""
+    like = load_book(used.book) if used.book in built_in_books() else None
+    known = {"name": used.book, "date": used.date, "fitted": used.fitted}
+    return (like or load_book()).model_copy(update=known | ({} if like else {"region": ""}))
+
+
+def _name_and_labels(folder: Path) -> tuple[str, dict[str, str]]:
+    file = folder / outputs.JOB_FILE
+    documents = read_yaml(file) if file.is_file() else []
+    match documents[0].value if documents else None:
+        case {"metadata": {"name": str(name), "labels": dict(labels)}}:
+            return name, {str(key): str(value) for key, value in labels.items()}
+        case {"metadata": {"name": str(name)}}:
+            return name, {}
+    return folder.resolve().name, {}
+
+
+def _charge(line: _SavedLine, job: Account, terms: Terms, life: Span) -> Charge:
+    return Charge(
+        account=job,
+        terms=terms,
+        kind=line.kind or _KINDS.get(line.unit, "Requests"),
+        item=line.item.removesuffix(f" ({line.pod})"),
+        start=_seconds(line.start, life.start),
+        end=_seconds(line.end, life.end),
+        quantity=line.quantity,
+        unit=line.unit,
+        unit_price=line.unit_price,
+        cost=line.cost,
+        note=line.note,
+        resource=line.pod,
+        resource_id=line.pod_uid,
+        repeated=line.repeated,
+    )
+
+
+def _training(file: Path, life: Span) -> Training:
+    """A local run keeps no time of day, so its life is shared out by the rounds' seconds."""
+    lines = _read(file).splitlines(keepends=True) if file.is_file() else []
+    records = list(outputs.read_rounds(lines, file))
+    if not records:
+        return Training()
+    elapsed = list(accumulate(record.seconds for record in records))
+    milestones: list[Milestone] = []
+    for record, so_far in zip(records, elapsed, strict=True):
+        accuracy, best = record.test_accuracy, milestones[-1].percent if milestones else -1
+        if accuracy is not None and whole_percent(accuracy) > best:
+            at = life.start + (life.end - life.start) * so_far / (elapsed[-1] or 1)
+            milestones.append(Milestone(at=at, round=record.round, accuracy=accuracy))
+    return Training(
+        first_round=records[0].round, last_round=records[-1].round, milestones=milestones
+    )

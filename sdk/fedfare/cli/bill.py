@@ -1,0 +1,152 @@
+"""`fedfare bill`: what was used, and its price."""
+
+import gc
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from fedfare.cli.bill_text import bill_text
+from fedfare.cli.common import AsJson, new_app
+from fedfare.cluster.options import Context, job_name
+from fedfare_billing.periods import ALWAYS, month_of, read_window
+from fedfare_billing.prices import load_book
+from fedfare_billing.reports.as_csv import as_csv
+from fedfare_billing.reports.as_focus import as_focus
+from fedfare_billing.reports.as_json import as_json
+from fedfare_billing.reports.grouping import grouping, read_selector
+from fedfare_billing.reports.statement import Choice, Statement
+from fedfare_core.errors import InputError
+
+app = new_app()
+
+Format = Literal["table", "json", "csv", "focus", "html"]
+
+_BY_ENDING: dict[str, Format] = {".json": "json", ".csv": "csv", ".html": "html", ".htm": "html"}
+
+
+@app.command()
+def bill(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[DIR | flj/NAME]",
+            help="A run folder or a job. Without one: all that you may see, this month.",
+        ),
+    ] = None,
+    month: Annotated[str | None, typer.Option(metavar="2026-12", help="A UTC month.")] = None,
+    since: Annotated[
+        str | None, typer.Option("--from", metavar="TIME", help="A UTC date, or a date and time.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option("--to", metavar="TIME", help="The end, which is left out.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        typer.Option("--namespace", "-n", help="Only this namespace; for a job, where it is."),
+    ] = None,
+    selector: Annotated[
+        str | None,
+        typer.Option("--selector", "-l", metavar="KEY=VALUE", help="Only jobs with these labels."),
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="job|namespace|label:KEY", help="How to group.")
+    ] = None,
+    shared: Annotated[
+        Literal["apart", "spread"] | None,
+        typer.Option(help="What to do with the platform's own cost (apart)."),
+    ] = None,
+    reprice: Annotated[
+        str | None, typer.Option(metavar="BOOK", help="Use this price book, for this report only.")
+    ] = None,
+    pods_as: Annotated[
+        str | None,
+        typer.Option(metavar="fargate|TYPE", help="Price pods so, for this report only."),
+    ] = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="(table, or by the ending of --out)")
+    ] = None,
+    every_line: Annotated[
+        bool, typer.Option("--lines", help="Show every line of a grouped table or page.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+    context: Context = None,
+    json_only: AsJson = False,
+) -> None:
+    """Show what was used, and its price."""
+    # A month can have a million small objects and no cycles. Collecting would double the time.
+    gc.disable()
+    if json_only and form not in (None, "json"):
+        raise InputError(f"Give --json or --format {form}, not both.")
+    form = (
+        "json" if json_only else form or _BY_ENDING.get(out.suffix.lower() if out else "", "table")
+    )
+    window, book = read_window(month, since, until), load_book(reprice) if reprice else None
+    if by is not None:
+        grouping(by)
+    if target is not None and not _is_job(target):
+        for_clusters = {
+            "--month": month, "--from": since, "--to": until, "--namespace": namespace,
+            "--selector": selector, "--shared": shared, "--pods-as": pods_as, "--context": context,
+        }  # fmt: skip
+        if given := [option for option, value in for_clusters.items() if value is not None]:
+            raise InputError(
+                f"{given[0]} is for a cluster's bills, and {target} names a run folder."
+            )
+        from fedfare.billing.folder import folder_statement
+
+        statement = replace(folder_statement(Path(target), book), by=by)
+    else:
+        from fedfare.billing.question import Question, ask
+        from fedfare_core.cluster.kube import Kube
+
+        if target is not None and selector is not None:
+            raise InputError("Give a job or --selector, not both.")
+        labels = {} if selector is None else read_selector(selector)
+        question = Question(
+            window=window or (ALWAYS if target else month_of(int(time.time()))),
+            job_name=target and job_name(target),
+            choice=Choice(namespace, labels=labels, spread_shared=shared == "spread"),
+            by=by,
+            book=book,
+            pods_as=pods_as,
+        )
+        statement = ask(Kube.connect(context=context), question)
+    _write(formatted(statement, form, every_line=every_line), out, form)
+    if form == "focus":  # which has no place for them
+        print(*(f"GAP: {gap}\n" for gap in statement.gaps), sep="", end="", file=sys.stderr)
+
+
+def formatted(statement: Statement, form: Format, *, every_line: bool = False) -> bytes:
+    if form == "json":
+        return as_json(statement)
+    if form == "html":
+        from fedfare_dashboard.bill_report import bill_report
+
+        return bill_report(statement, every_line=every_line).encode()
+    if form == "table":
+        return bill_text(statement, every_line=every_line).encode() + b"\n"
+    return (as_csv(statement) if form == "csv" else as_focus(statement)).encode()
+
+
+def _is_job(target: str) -> bool:
+    kind, slash, _ = target.lower().partition("/")
+    named = kind.removesuffix(".fedfare.dev") in ("flj", "fljob", "fljobs")
+    return bool(slash) and named and not Path(target, "bill.json").exists()
+
+
+def _write(content: bytes, out: Path | None, form: Format) -> None:
+    if out is None:
+        typer.echo(content, nl=False)
+        return
+    try:
+        # Without this mark, Excel reads a CSV file as Latin-1.
+        out.write_bytes(b"\xef\xbb\xbf" * (form == "csv" and not content.isascii()) + content)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    print(f"Wrote {out}.", file=sys.stderr)
