@@ -9,10 +9,12 @@ from fedfare_core.errors import InputError, did_you_mean
 
 T = TypeVar("T")
 
+_GAPS = re.compile(r"[\s_-]+")
+
 
 def name_key(name: str) -> str:
     """What two spellings of a column's name share."""
-    return re.sub(r"[\s_-]+", "", tidy(name)).casefold()
+    return _GAPS.sub("", tidy(name)).casefold()
 
 
 def matches(name: str, names: Iterable[str]) -> list[str]:

@@ -41,14 +41,15 @@ def unpacked(file: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{file} is damaged: {error}. Copy or download it again.") from None
 
 
-def count_lines(file: Path) -> int:
-    """About how many lines the file has. Refuses one past the size limit, before it is parsed."""
+def check_and_count_lines(file: Path) -> int:
+    """About how many lines the file has. Refuses one past the limits, before it is parsed."""
     limits.check_size(str(file), file.stat().st_size, limits.MAX_TABLE_BYTES)
     size = count = 0
     with unpacked(file) as stream:
         while chunk := stream.read(2**20):
             size, count = size + len(chunk), count + (chunk.count(b"\n") or chunk.count(b"\r"))
             limits.check_size(str(file), size, limits.MAX_TABLE_BYTES)
+            limits.check_count(str(file), count, limits.MAX_ROWS, "lines or more")
     return count
 
 

@@ -114,6 +114,7 @@ def test_the_other_numbers_show_the_decimal_mark(tmp_path, text, mean):
         ("x,x,y\n1,2,a\n", "two columns named 'x'"),
         ("x,,y\n1,2,a\n", "column 2 holds values but has no name"),
         ("Y,_y,x\n1,2,a\n", "'y' could be 'Y' or '_y'"),
+        ("x,y\na,1\nb,2\nTotal,3\n", "line 4: the row looks like a total"),
         ("", "has no rows"),
         ("x,y\n", "has a header but no rows"),
         ("y\n1\n2\n", "no header with two columns"),
@@ -121,16 +122,17 @@ def test_the_other_numbers_show_the_decimal_mark(tmp_path, text, mean):
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "is truncated"),
         ("x," * 2**21, "has a line past the limit"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_read_safely(tmp_path, content, cause):
     assert cause in refusal(write(tmp_path / "t.csv", content), label="y", test="t.csv")
 
 
-def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 10_000)
+@pytest.mark.parametrize("limit", ["MAX_TABLE_BYTES", "MAX_ROWS"])
+def test_limits_count_what_is_unpacked(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 10_000)
     file = write(tmp_path / "t.csv.gz", gzip.compress(b"x,y\n" + b"1,0\n" * 10_000))
-    assert "GiB of unpacked data" in refusal(file, label="y")
+    assert re.search("GiB of unpacked data|10,001 lines or more", refusal(file, label="y"))
 
 
 @given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.text('\n,;"\0.-e%1 (', max_size=3))))

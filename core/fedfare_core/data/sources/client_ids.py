@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from fedfare_core.data import limits
 from fedfare_core.data.samples import Names
-from fedfare_core.data.text import count_lines, lines
+from fedfare_core.data.text import check_and_count_lines, lines
 from fedfare_core.errors import InputError
 
 
 def read_client_ids(file: Path, rows: int, source: str) -> Names:
-    limits.check_count(str(file), count_lines(file), limits.MAX_ROWS, "lines")
+    check_and_count_lines(file)
     cells = (line.strip().rstrip(",;").strip().strip('"') for line in lines(file))
     ids = [cell for cell in cells if cell]
     if len(ids) > rows:

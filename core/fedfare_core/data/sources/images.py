@@ -26,6 +26,7 @@ _SUFFIXES |= {".pgm", ".ppm", ".pbm"}
 _UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".svg", ".dcm"}
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
 
 
@@ -73,7 +74,9 @@ def _survey(files: list[Path]) -> tuple[tuple[int, int], bool]:
     grey, pixels = True, 0
     for file in files:
         with _opened(file) as image:
-            turned = image.getexif().get(0x0112, 1) > 4 if image.format != "PNG" else False
+            # To look for EXIF data beyond a PNG's header, Pillow would decode the image.
+            at_hand = image.format != "PNG" or "exif" in image.info
+            turned = at_hand and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
             sizes[(image.height, image.width) if turned else image.size] += 1
             grey &= image.mode in _GREY_MODES
             area, channels = image.width * image.height, 1 if grey else 3

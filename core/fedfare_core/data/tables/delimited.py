@@ -15,11 +15,12 @@ import pyarrow as pa
 from fedfare_core.data import limits
 from fedfare_core.data.headers import matches, name_key
 from fedfare_core.data.tables.table import Column, Table, named_columns
-from fedfare_core.data.text import count_lines, lines
+from fedfare_core.data.text import check_and_count_lines, lines
 from fedfare_core.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _SURVEYED_LINES = 200
 _CELLS_AT_ONCE = 2**18
 
@@ -33,9 +34,8 @@ class _Layout:
 
 
 def read_delimited(file: Path, label: str | None) -> Table:
-    line_count = count_lines(file)
     layout = _find_layout(list(islice(lines(file), _SURVEYED_LINES)), label, file)
-    width = len(layout.header)
+    width, line_count = len(layout.header), check_and_count_lines(file)
     limits.check_count(str(file), width, limits.MAX_TABLE_INPUTS, "columns")
     limits.check_count(str(file), line_count * width, limits.MAX_TABLE_CELLS, "cells")
 
@@ -52,9 +52,14 @@ def read_delimited(file: Path, label: str | None) -> Table:
         Column.of(name, cells.take(np.arange(position, len(cells), width)))
         for position, name in enumerate(layout.header)
     ]
+    columns = named_columns(columns, str(file))
+    if _ends_with_total(columns):
+        raise InputError(
+            f"{file}, line {line_numbers[-1]}: the row looks like a total, not a sample. Remove it."
+        )
     return Table(
         str(file),
-        named_columns(columns, str(file)),
+        columns,
         lambda row: f"line {line_numbers[row]}",
         usual_mark="." if layout.separator == "," else None,
     )
@@ -111,6 +116,13 @@ def _rows(file: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
             )
         if not all(name_key(cell) == key for cell, key in zip(cells, header_keys, strict=False)):
             yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+
+def _ends_with_total(columns: list[Column]) -> bool:
+    first = next((column for column in columns if column.text(-1)), None)
+    if first is None or not _TOTAL.fullmatch(first.text(-1)):
+        return False
+    return first.codes[-1] not in first.codes[:-1]  # Else it is a category like any other.
 
 
 def _is_comment(cells: list[str], named: int) -> bool:
