@@ -1,14 +1,24 @@
 """The sections that say what the data is and which client holds each row."""
 
 from collections import Counter
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fedfare_core.spec.base import Section
 
 NAMED_SETS = ("digits", "mnist", "fashion-mnist")
 MAX_CLIENTS = 1_000_000_000
+
+
+def _ask_for_quotes(value: object) -> object:
+    # A CRD can say "integer or string", and no other union.
+    if isinstance(value, bool | float):
+        raise ValueError(f'put {str(value).lower()} in quotes, as "{str(value).lower()}"')
+    return value
+
+
+Value = Annotated[int | str, BeforeValidator(_ask_for_quotes)]
 
 
 class Scaling(Section):
@@ -21,10 +31,10 @@ class Scaling(Section):
 class DataSchema(Section):
     """Classes, categories and scaling, declared. What is left out is fitted on training rows."""
 
-    classes: list[int | str] | None = Field(
+    classes: list[Value] | None = Field(
         None, min_length=2, description="The labels, in the order of the model's outputs."
     )
-    categories: dict[str, list[int | str]] | None = Field(
+    categories: dict[str, list[Value]] | None = Field(
         None, description="For each category column of a table, its values."
     )
     scaling: dict[str, Scaling] | None = Field(

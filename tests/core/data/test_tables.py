@@ -194,11 +194,12 @@ def test_test_tables_that_do_not_fit(tmp_path):
     [
         {"schema": {"classes": [1, "1"]}},
         {"schema": {"categories": {"a": []}}},
+        {"schema": {"categories": {"a": [True, False]}}},
         {"schema": {"classes": [0, 1]}, "task": "regression"},
     ],
 )
 def test_a_schema_that_cannot_work(fields):
-    with pytest.raises(ValidationError, match=r"more than once|is empty|has no classes"):
+    with pytest.raises(ValidationError, match=r"more than once|is empty|in quotes|has no classes"):
         Data.model_validate({"source": "t.csv", **fields})
 
 
