@@ -94,9 +94,12 @@ class Provider:
                 self._supplied.pop(key, None)
 
     def _start(self, job: Job) -> Started:
+        workers = job.spec["workers"].get("image", self._settings.worker_image)
+        # An algorithm of the user's runs on both sides, and may import torch.
+        usual = workers if "factory" in job.spec["algorithm"] else self._settings.aggregator_image
         return Started(
-            aggregator_image=job.spec["aggregator"].get("image", self._settings.aggregator_image),
-            worker_image=job.spec["workers"].get("image", self._settings.worker_image),
+            aggregator_image=job.spec["aggregator"].get("image", usual),
+            worker_image=workers,
             resume_from_uid=self._finished_source(job),
         )
 

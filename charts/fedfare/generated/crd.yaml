@@ -699,7 +699,8 @@ spec:
                 - maxUSD
                 type: object
               code:
-                description: Where a cluster finds the file that `model.factory` names.
+                description: Where a cluster finds the files that `model.factory` and `algorithm.factory`
+                  name.
                 properties:
                   configMap:
                     description: A ConfigMap in the job's namespace. It is copied when the job starts.
@@ -716,7 +717,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The image (the chart's).
+                    description: The image (the chart's; with algorithm.factory, the workers').
                   imagePullPolicy:
                     enum:
                     - Always
@@ -800,7 +801,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The image (the chart's).
+                    description: The image (the chart's; with algorithm.factory, the workers').
                   imagePullPolicy:
                     enum:
                     - Always

@@ -30,7 +30,7 @@ Quantity = Annotated[
 
 
 class Code(Section):
-    """Where a cluster finds the file that `model.factory` names."""
+    """Where a cluster finds the files that `model.factory` and `algorithm.factory` name."""
 
     config_map: str = Field(
         max_length=253,
@@ -67,7 +67,10 @@ class Pod(Section):
     """Settings of the aggregator's pod."""
 
     image: str | None = Field(
-        None, min_length=1, max_length=1024, description="The image (the chart's)."
+        None,
+        min_length=1,
+        max_length=1024,
+        description="The image (the chart's; with algorithm.factory, the workers').",
     )
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = Field(
         None, description="When the image is pulled (the chart's)."

@@ -1,0 +1,116 @@
+"""Jobs that succeed, on real pods. A model is compared with that of `fedfare run` here."""
+
+import json
+import os
+
+import pytest
+
+from fedfare_core.cluster.kinds import CONFIG_MAP, DEPLOYMENT, NAMESPACE, POD, SECRET, SERVICE
+from tests.cluster.programs import ROOT, fedfare_json, run, small_pods
+from tests.jobs import job_file
+from tests.servers.process import wait_until
+
+pytestmark = pytest.mark.cluster
+
+OWN_MODEL = """
+from torch import nn
+
+def build(width):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.Tanh(), nn.Linear(width, 10))
+"""
+
+
+def model_in(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def as_author(jobs, tmp_path):
+    """The environment of someone who has the edit role in the namespace, and nothing else."""
+    here, account = ("--namespace", jobs.namespace), f"--serviceaccount={jobs.namespace}:author"
+    run("kubectl", "create", "serviceaccount", "author", *here)
+    run("kubectl", "create", "rolebinding", "author", "--clusterrole=edit", account, *here)
+    config = json.loads(run("kubectl", "config", "view", "--minify", "--flatten", "-o", "json"))
+    config["users"][0]["user"] = {
+        "token": run("kubectl", "create", "token", "author", *here).strip()
+    }
+    config["contexts"][0]["context"]["namespace"] = jobs.namespace
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    jobs.author_variables()
+    return {"env": os.environ | {"KUBECONFIG": str(tmp_path / "kubeconfig")}}
+
+
+def test_the_mnist_example_gives_an_author_the_model_of_a_local_run(
+    jobs, as_author, public_data, tmp_path
+):
+    example = ROOT / "examples/mnist.yaml"
+    fedfare_json("data", "put", public_data / "mnist", **as_author)
+    run("kubectl", "apply", "-f", example, **as_author)
+    local = fedfare_json("run", example, "--out", tmp_path / "local")
+    run("kubectl", "wait", "flj/mnist", "--for=condition=Complete", "--timeout=10m", **as_author)
+
+    assert not jobs.pods("mnist")
+    assert jobs.status("mnist")["accuracy"] == round(local["accuracy"], 4)
+    fedfare_json("model", "get", "flj/mnist", "--out", tmp_path / "cluster", **as_author)
+    assert model_in(tmp_path / "cluster") == model_in(tmp_path / "local")
+
+
+def test_a_disturbed_job_with_its_own_model_ends_as_an_undisturbed_one(jobs, tmp_path):
+    here = ("--namespace", jobs.namespace)
+    (tmp_path / "net.py").write_text(OWN_MODEL)
+    run("kubectl", "create", "configmap", "net", "--from-file", tmp_path / "net.py", *here)
+    spec = small_pods() | {
+        "model": {"factory": "net.py:build", "args": {"width": 8}},
+        "code": {"configMap": "net"},
+        "local": {"shardSamples": 200},
+    }
+
+    def goes_on():
+        jobs.wait_for_round("own", jobs.status("own").get("round", 0) + 50)
+
+    def remove_a_pod(component):
+        name = jobs.pods("own", component)[0]["metadata"]["name"]
+        run("kubectl", "delete", "pod", name, "--grace-period=1", *here)
+
+    jobs.create("own", **spec, stop={"rounds": 10**6})
+    assert "timeLeft" in jobs.wait_for_round("own", 50)
+    run("kubectl", "scale", "flj/own", "--replicas=2", *here)
+    jobs.wait("own", workers=2)
+    for component in ("worker", "aggregator"):
+        remove_a_pod(component)
+        goes_on()
+
+    reached = jobs.change("own", suspend=True)["round"]
+    wait_until(lambda: not jobs.pods("own"), "the pods of a suspended job to go")
+    jobs.change("own", suspend=False, stop={"rounds": reached + 100}, workers={"replicas": 1})
+    jobs.create("more", **spec, stop={"rounds": reached + 200}, resumeFrom="own")
+    assert "crashes" not in jobs.wait("own", state="Complete")
+
+    file = job_file(tmp_path, **spec, stop={"rounds": reached + 200})
+    fedfare_json("run", file, "--out", tmp_path / "local")
+    jobs.wait("more", state="Complete", round=reached + 200)
+    fedfare_json("model", "get", "flj/more", "--out", tmp_path / "cluster", *here)
+    assert model_in(tmp_path / "cluster") == model_in(tmp_path / "local")
+
+
+def test_deleting_keeps_the_model_and_leaves_nothing_stuck(jobs, tmp_path):
+    here = ("--namespace", jobs.namespace)
+    jobs.create("again", **small_pods(), ttlSecondsAfterFinished=0)
+    wait_until(lambda: jobs.get("again") is None, "the job to finish and expire", 300)
+    assert fedfare_json("model", "get", "flj/again", "--out", tmp_path, *here)["jobDeleted"]
+
+    # With the other's checkpoint, this model would not fit.
+    jobs.create("again", **small_pods(), model={"hidden": [4]}, stop={"rounds": 10**6})
+    jobs.wait_for_round("again", 5)
+    run("kubectl", "delete", "flj/again", *here)
+    kinds = (POD, DEPLOYMENT, SERVICE, SECRET, CONFIG_MAP)
+    wait_until(
+        lambda: not any(jobs.children(kind, "again") for kind in kinds), "its children to go"
+    )
+
+    jobs.create("last", **small_pods(), stop={"rounds": 10**6})
+    jobs.wait("last", workers=1)
+    jobs.kube.delete(NAMESPACE, None, jobs.namespace)
+    wait_until(
+        lambda: not jobs.kube.get(NAMESPACE, None, jobs.namespace), "the namespace to go", 180
+    )
