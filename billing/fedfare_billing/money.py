@@ -45,6 +45,12 @@ def dollars(amount: Decimal) -> str:
     return f"{'−' if amount < 0 else ''}${whole}.{decimals.rstrip('0'):0<2}"
 
 
+def exact_dollars(amount: Decimal) -> str:
+    """For display of a unit price: every digit, and at least the cents."""
+    whole, _, decimals = grouped(amount).partition(".")
+    return f"${whole}.{decimals:0<2}"
+
+
 def grouped(amount: Decimal) -> str:
     """For display: every digit, with thousands apart."""
     return f"{amount.normalize(_EXACT):,f}"

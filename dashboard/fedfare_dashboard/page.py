@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedfare_billing.money import dollars, grouped
+from fedfare_billing.money import dollars, exact_dollars, grouped
 from fedfare_core.quantities import count_text, duration_text, size_text
 
 
@@ -23,6 +23,11 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        dollars=dollars, grouped=grouped, count=count_text, size=size_text, duration=duration_text
+        dollars=dollars,
+        exact_dollars=exact_dollars,
+        grouped=grouped,
+        count=count_text,
+        size=size_text,
+        duration=duration_text,
     )
     return environment

@@ -1,15 +1,20 @@
 """The charts of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
-from fedfare_core.outputs import PartitionSummary, RoundRecord
+from fedfare_billing.forecast.evidence import simulates_devices
+from fedfare_core.outputs import PartitionSummary, Result, RoundRecord
 from fedfare_core.spec import FLJob
-from fedfare_dashboard.charts import COLOURS, Series, Stack, column_chart, line_chart
+from fedfare_dashboard.charts import COLOURS, Series, Stack, bar_chart, column_chart, line_chart
 from fedfare_dashboard.scales import Axis, percent_tick
 
 _LOG_ABOVE = 100  # a loss that spans more than this factor is drawn on a log scale
+_MOST_CLASSES = 12
+_TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
+_ACCURACY = Axis("Share of rows that are right", percent_tick)
+_RMSE = Axis("RMSE, in the label's unit")
 
 
 def curves(job: FLJob, records: Sequence[RoundRecord]) -> list[Markup]:
@@ -17,24 +22,78 @@ def curves(job: FLJob, records: Sequence[RoundRecord]) -> list[Markup]:
     centralized = job.spec.algorithm.name == "centralized"
     x = Axis("Epoch" if centralized else "Round", whole=True)
     during = "Training rows" if centralized else "Clients, during training"
-
-    def series(name: str, field: str) -> Series:
-        values = ((record.round, getattr(record, field)) for record in records)
-        return Series(name, [(number, value) for number, value in values if value is not None])
-
-    accuracy = [series("Test rows", "test_accuracy"), series(during, "train_accuracy")]
-    loss = [series("Test rows", "test_loss"), series(during, "train_loss")]
+    accuracy = _series(records, test_accuracy="Test rows", train_accuracy=during)
+    loss = _series(records, test_loss="Test rows", train_loss=during)
     losses = [value for one in loss for _, value in one.points] or [0]
-    charts = [
-        ("Accuracy", accuracy, Axis("Share of rows that are right", percent_tick)),
-        ("Error", [series("Test rows", "test_rmse")], Axis("RMSE, in the label's unit")),
-        ("Loss", loss, Axis("Mean loss", log=max(losses) > _LOG_ABOVE * min(losses))),
-    ]
+    return _drawn(
+        ("Accuracy", accuracy, x, _ACCURACY),
+        ("Error", _series(records, test_rmse="Test rows"), x, _RMSE),
+        ("Loss", loss, x, Axis("Mean loss", log=max(losses) > _LOG_ABOVE * min(losses))),
+    )
+
+
+def device_charts(job: FLJob, records: Sequence[RoundRecord]) -> list[Markup]:
+    """What the simulated devices did to the run, as far as they did anything."""
+    x = Axis("Round", whole=True)
+    missing = _series(records, dropped="Dropped out", late="Late", rejected="Rejected")
+    missing = [one for one in missing if any(count for _, count in one.points)]
+    staleness = _series(records, staleness="Mean", max_staleness="Largest")
+    timed = records if simulates_devices(job) else []
+    longest = max((record.simulated_seconds for record in timed), default=0)
+    unit, size = next((entry for entry in _TIME_UNITS if longest >= 3 * entry[1]), ("seconds", 1))
+    at = {record.round: record.simulated_seconds / size for record in timed}
+    accuracy, error = (
+        [Series(one.name, [(at[int(number)], value) for number, value in one.points])]
+        for field in ("test_accuracy", "test_rmse")
+        for one in _series(timed, **{field: "Test rows"})
+    )
+    time = Axis(f"Simulated {unit}")
+    return _drawn(
+        ("Accuracy against simulated time", accuracy, time, _ACCURACY),
+        ("Error against simulated time", error, time, _RMSE),
+        ("Updates that did not count", missing, x, Axis("Clients", whole=True)),
+        ("Staleness of updates", staleness, x, Axis("Rounds behind the server")),
+    )
+
+
+def fairness_charts(result: Result) -> list[Markup]:
+    """Whom the final model serves: its accuracy by class, and the spread over clients."""
+
+    def bars(title: str, shares: Iterable[tuple[str, float]]) -> Markup:
+        stacks = [Stack(label, [share], f"{share:.1%}") for label, share in shares]
+        return bar_chart(title, stacks, full=1)
+
+    charts = []
+    if by_class := list((result.class_accuracy or {}).items()):
+        title = "Test accuracy by class"
+        if len(by_class) > _MOST_CLASSES:
+            title = f"Test accuracy of the {_MOST_CLASSES} weakest of {len(by_class):,} classes"
+            by_class = sorted(by_class, key=lambda entry: entry[1])[:_MOST_CLASSES]
+        charts.append(bars(title, by_class))
+    if spread := result.client_accuracy:
+        ranks = {
+            "Worst client": spread.worst,
+            "Worst tenth": spread.worst_tenth,
+            "Median": spread.median,
+            "Mean": spread.mean,
+            "Best client": spread.best,
+        }
+        charts.append(
+            bars(f"Accuracy of {spread.clients:,} clients on their own rows", ranks.items())
+        )
+    return charts
+
+
+def _series(records: Sequence[RoundRecord], **names: str) -> list[Series]:
+    """A named curve for each of these fields, over the rounds that have it."""
     return [
-        line_chart(title, lines, x, y)
-        for title, lines, y in charts
-        if any(line.points for line in lines)
+        Series(name, [(r.round, v) for r in records if (v := getattr(r, field)) is not None])
+        for field, name in names.items()
     ]
+
+
+def _drawn(*charts: tuple[str, list[Series], Axis, Axis]) -> list[Markup]:
+    return [line_chart(*chart) for chart in charts if any(one.points for one in chart[1])]
 
 
 def partition_chart(partition: PartitionSummary) -> Markup:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from fedfare_billing.bill import Bill
 from fedfare_billing.forecast import Inputs
-from fedfare_billing.prices import DEFAULT_BOOK, built_in_books
 from fedfare_core import outputs
 from fedfare_core.documents import Document
 from fedfare_core.errors import InputError
@@ -16,7 +15,7 @@ from fedfare_core.spec.yaml_text import parse_yaml
 from fedfare_core.store import MissingKeyError, Store
 from fedfare_dashboard.forecast_report import forecast_section
 from fedfare_dashboard.page import render
-from fedfare_dashboard.run_charts import curves, partition_chart
+from fedfare_dashboard.run_charts import curves, device_charts, fairness_charts, partition_chart
 
 D = TypeVar("D", bound=Document)
 
@@ -42,21 +41,21 @@ def run_report(store: Store, folder: Path = Path(), *, read_price_files: bool = 
         bytes_down=sum(record.bytes_down for record in records),
         bytes_up=sum(record.bytes_up for record in records),
         round_notes=[f"Round {record.round:,}: {record.note}" for record in records if record.note],
-        curves=curves(job, records),
+        curves=curves(job, records) + fairness_charts(result),
+        device_charts=device_charts(job, records),
+        bytes_wasted=sum(record.bytes_wasted for record in records),
         partition=partition,
         partition_chart=partition and partition_chart(partition),
         bill=_document(store, outputs.BILL_FILE, Bill),
-        **_forecast(job, result, records, folder, read_price_files),
+        **_forecast(job, result, records, folder if read_price_files else None),
     )
 
 
 def _forecast(
-    job: FLJob, result: Result, records: Sequence[RoundRecord], folder: Path, read_files: bool
+    job: FLJob, result: Result, records: Sequence[RoundRecord], folder: Path | None
 ) -> dict[str, Any]:
     if job.spec.forecast is None:
         return {}
-    if not read_files and (job.spec.forecast.prices or DEFAULT_BOOK) not in built_in_books():
-        return {"no_forecast": "its price book is a file. `fedfare forecast` can read it."}
     # An unfinished run says nothing about how many rounds training takes.
     measured = records if result.state == "Complete" else ()
     try:

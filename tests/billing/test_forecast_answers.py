@@ -103,10 +103,12 @@ def test_a_run_replaces_the_guesses_with_what_it_measured_up_to_the_target():
         20,
         reported=lambda number: 8 if number <= 9 else 1,
         bytes_down=10 * 100_000,
-        bytes_up=8 * 50_000,
+        late=1,
+        bytes_up=9 * 50_000,
         simulated_seconds=lambda number: 600.0 * number,
     )
-    result = forecast_job(job(forecast={"targetAccuracy": 0.9}), MODEL_BYTES, rounds)
+    phones = job(forecast={"targetAccuracy": 0.9}, simulation={"profile": "phones"})
+    result = forecast_job(phones, MODEL_BYTES, rounds)
     measured = {
         "model_size": MODEL_BYTES,
         "download_size": 100_000,
@@ -148,11 +150,13 @@ def test_the_algorithm_and_the_simulation_shape_a_round():
     assert fleet(simulation={"checkIn": "server"}).check_in == "server"
 
 
-@pytest.mark.parametrize("profile", ["ideal", "phones"])
-def test_the_pace_of_ideal_devices_comes_with_a_warning(profile):
-    simulated = job(simulation={"profile": profile})
-    notes = forecast_job(simulated, MODEL_BYTES, records(1, simulated_seconds=0.1)).notes
-    assert any("will be slower" in note for note in notes) == (profile == "ideal")
+@pytest.mark.parametrize(
+    ("simulation", "pace"),
+    [(None, 100), ({"profile": "ideal"}, 100), ({"profile": "phones"}, 864), ({"speed": 5}, 864)],
+)
+def test_the_pace_of_the_default_ideal_devices_is_no_measurement(simulation, pace):
+    rounds = records(1, simulated_seconds=100)
+    assert Inputs.of({}, job(simulation=simulation), 1, rounds).fleet.rounds_per_day == pace
 
 
 def test_an_option_beats_the_job_which_beats_the_run():

@@ -80,6 +80,33 @@ def test_a_run_with_no_round_and_no_bill(tmp_path, open_page):
     assert "no final bill" in text
 
 
+def test_simulated_devices_and_whom_the_model_serves(tmp_path, open_page):
+    rounds = records(
+        40, dropped=lambda n: n % 3, staleness=1.5, simulated_seconds=lambda n: n * 900
+    )
+    spread = {"worst": 0.5, "worstTenth": 0.6, "median": 0.8, "mean": 0.78, "best": 1}
+    store = run_folder(
+        tmp_path,
+        rounds,
+        job=job(simulation={"profile": "phones"}),
+        class_accuracy={f"class {number}": 1 - number / 100 for number in range(30)},
+        client_accuracy=spread | {"clients": 10, "standardDeviation": 0.1},
+    )
+    page = open_page(run_report(store), 320)
+    assert captions(page)[2:] == [
+        "Test accuracy of the 12 weakest of 30 classes",
+        "Accuracy of 10 clients on their own rows",
+        "Accuracy against simulated time",
+        "Updates that did not count",
+        "Staleness of updates",
+    ]
+    by_class, _, timed, missing, _ = page.locator("figure").all()[2:]
+    assert by_class.locator(".bars span").all_inner_texts()[:2] == ["class 29", "71.0%"]
+    assert timed.locator(".x-label").inner_text() == "Simulated hours"
+    assert timed.locator(".x-tick").last.text_content() == "10"
+    assert missing.locator(".legend li").all_inner_texts() == ["Dropped out"]
+
+
 def test_rare_classes_share_a_colour(tmp_path, open_page):
     clients = partition(classes=[f"class {number}" for number in range(62)])
     page = open_page(run_report(run_folder(tmp_path, records(2), clients=clients)), 320)
@@ -100,8 +127,9 @@ def test_users_text_stays_text(tmp_path, open_page):
     assert MARKUP in page.locator(".legend li").all_inner_texts()
 
 
-def test_a_forecast_that_cannot_be_priced_leaves_the_rest_of_the_page(tmp_path):
-    store = run_folder(tmp_path / "run", records(2), job=job(forecast={"prices": "ours.yaml"}))
+@pytest.mark.parametrize("section", [{"prices": "ours.yaml"}, {"vary": ["prices=ours.yaml"]}])
+def test_a_forecast_that_cannot_be_priced_leaves_the_rest_of_the_page(tmp_path, section):
+    store = run_folder(tmp_path / "run", records(2), job=job(forecast=section))
     assert "There is no forecast: The price book" in run_report(store, tmp_path)
     (tmp_path / "ours.yaml").write_text("{name: own-book, date: 2027-01-01, base: us-east-1}")
     assert "own-book" in run_report(store, tmp_path)

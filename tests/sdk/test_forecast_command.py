@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from fractions import Fraction
@@ -53,6 +54,13 @@ def test_the_text_has_every_assumption_the_answers_and_a_chart():
     assert [field for field in fields - {"vary", "targetAccuracy"} if field not in text] == []
     for expected in ("Portal: 2 × m4.xlarge", "break even", "largest", "Retraining", "15 KB", "█"):
         assert expected in text
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_any_locale_gets_its_output(encoding):
+    options = {"env": os.environ | {"PYTHONIOENCODING": encoding}, "errors": "replace"}
+    assert "$865.36" in fedfare("forecast", "--vary", "rounds=1,2", **options).stdout
+    assert "Portal: 1 × m4.xlarge" in fedfare("forecast", "--json", **options).stdout
 
 
 def test_a_job_gives_the_size_of_its_model_and_the_place_of_its_book(tmp_path):

@@ -25,16 +25,17 @@ _FLAT_NOTE = (
 
 
 def forecast_job(
-    job: FLJob, model_bytes: int, records: Sequence[RoundRecord] = (), folder: Path = Path()
+    job: FLJob, model_bytes: int, records: Sequence[RoundRecord] = (), folder: Path | None = Path()
 ) -> FleetForecast:
     """The forecast of a job. Give `records` once it has finished, and they replace guesses.
 
-    A price book that the job names by a relative path starts at `folder`.
+    A price book that the job names by a relative path starts at `folder`. With None,
+    no file is opened for the job's author.
     """
     return forecast(Inputs.of({}, job, model_bytes, records, folder))
 
 
-def check_forecast(job: FLJob, folder: Path = Path()) -> None:
+def check_forecast(job: FLJob, folder: Path | None = Path()) -> None:
     """Refuse, before any training, a `forecast` section that cannot be priced."""
     try:
         inputs = Inputs.of({}, job, model_bytes=1, folder=folder)

@@ -8,7 +8,13 @@ from typing import Any
 
 from fedfare_billing.prices.catalogue import DAY
 from fedfare_core.outputs import RoundRecord
-from fedfare_core.spec import FLJob, Spec, with_defaults
+from fedfare_core.spec import FLJob, Spec, with_defaults, with_sections
+from fedfare_core.spec.simulation import Simulation
+
+_IDEAL = (
+    "The run's devices were ideal, so it did not measure the pace. "
+    "A job with `simulation: {profile: phones}` does."
+)
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,16 @@ def evidence_of(
         note = f"The rounds to {_percent(target or 0)} accuracy are known once the job has run."
         return Evidence(declared, notes=(note,) if target else ())
     counted, note = _up_to_target(records, target)
-    run = _measured(model_bytes, counted)
-    notes = [note]
-    if "rounds_per_day" in run.values and _has_ideal_devices(spec):
-        notes.append(
-            "The run's simulation profile is ideal, so a real fleet's rounds will be slower. "
-            "Set roundsPerDay, or run the job with a profile such as phones."
-        )
-    return replace(run, values=declared | run.values, notes=tuple(notes))
+    timed = simulates_devices(job)
+    run = _measured(model_bytes, counted, timed)
+    return replace(run, values=declared | run.values, notes=(note,) if timed else (note, _IDEAL))
+
+
+def simulates_devices(job: FLJob) -> bool:
+    """Whether simulated time means something: the default devices would run a round in a blink."""
+    ideal = with_defaults(with_sections(job, simulation=Simulation())).spec.simulation
+    own = with_defaults(job).spec.simulation
+    return own is not None and own.model_copy(update={"faulty": None}) != ideal
 
 
 def _declared(spec: Spec, model_bytes: int) -> dict[str, Any]:
@@ -59,12 +67,7 @@ def _declared(spec: Spec, model_bytes: int) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _has_ideal_devices(spec: Spec) -> bool:
-    simulation = spec.simulation
-    return simulation is not None and simulation.profile == "ideal" and simulation.trace is None
-
-
-def _measured(model_bytes: int, records: Sequence[RoundRecord]) -> Evidence:
+def _measured(model_bytes: int, records: Sequence[RoundRecord], timed: bool) -> Evidence:
     last = records[-1]
     # An abandoned round is priced as one more round, so its updates are not also lost ones.
     kept = [record for record in records if not record.abandoned] or records
@@ -75,8 +78,9 @@ def _measured(model_bytes: int, records: Sequence[RoundRecord]) -> Evidence:
     if 0 < reported <= selected and model_bytes > 0:
         values["lost_updates"] = Fraction(selected - reported, selected)
         shares["download_size"] = Fraction(sum(r.bytes_down for r in kept), selected * model_bytes)
-        shares["update_size"] = Fraction(sum(r.bytes_up for r in kept), reported * model_bytes)
-    if 0 < last.simulated_seconds < math.inf:  # 0 means that no time was simulated
+        sent = reported + sum(record.late for record in kept)
+        shares["update_size"] = Fraction(sum(r.bytes_up for r in kept), sent * model_bytes)
+    if timed and 0 < last.simulated_seconds < math.inf:
         values["rounds_per_day"] = last.round * DAY / Fraction(str(last.simulated_seconds))
     return Evidence(values, shares, frozenset({*values, *shares}), round(reported / len(kept)))
 

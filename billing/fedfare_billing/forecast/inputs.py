@@ -11,7 +11,7 @@ from fedfare_billing.forecast.fleet import KINDS, Fleet
 from fedfare_billing.forecast.options import with_options
 from fedfare_billing.forecast.result import Source
 from fedfare_billing.forecast.servers import servers_with
-from fedfare_billing.prices import PriceBook, load_book
+from fedfare_billing.prices import PriceBook, built_in_books, load_book
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.spec import FLJob
@@ -28,7 +28,7 @@ class Inputs:
     options: frozenset[str]
     book: PriceBook
     evidence_at: Callable[[float | None], Evidence]
-    folder: Path
+    folder: Path | None
 
     @classmethod
     def of(
@@ -37,11 +37,12 @@ class Inputs:
         job: FLJob | None = None,
         model_bytes: int = 0,
         records: Sequence[RoundRecord] = (),
-        folder: Path = Path(),
+        folder: Path | None = Path(),
     ) -> "Inputs":
         """From options alone, or with a job, its model's size and a finished run's rounds.
 
-        A price book that the job names by a relative path starts at `folder`.
+        A price book that the job names by a relative path starts at `folder`. With None,
+        no file is opened for the job's author.
         """
 
         @cache
@@ -57,13 +58,13 @@ class Inputs:
 
         given = with_options((job and job.spec.forecast) or Forecast(), options)
         start = Path() if "prices" in options else folder
-        book = load_book(given.prices or DEFAULTS["prices"], start)
+        book = _book(given.prices or DEFAULTS["prices"], start)
         return cls(given, frozenset(options), book, evidence_at, start)
 
     def changed(self, options: Mapping[str, Any], flag: str = "--") -> "Inputs":
         """The inputs that the same command gives with these options added."""
         given = with_options(self.given, options, flag)
-        book = load_book(options["prices"], self.folder) if "prices" in options else self.book
+        book = _book(options["prices"], self.folder) if "prices" in options else self.book
         return replace(self, given=given, options=self.options.union(options), book=book)
 
     @property
@@ -94,3 +95,12 @@ class Inputs:
         if name in self.evidence.measured:
             return "measured"
         return "job" if name in self.evidence.values else "default"
+
+
+def _book(name: str, folder: Path | None) -> PriceBook:
+    if folder is None and name not in built_in_books():
+        raise InputError(
+            f"The price book {name!r} is not built in, and no file is read here. "
+            "`fedfare forecast` can read it."
+        )
+    return load_book(name, folder or Path())

@@ -78,7 +78,8 @@ def forecast(
         from fedfare_dashboard.forecast_report import forecast_report
 
         _write(html, forecast_report(inputs, subject))
-    print(result.to_json().decode().rstrip() if as_json else forecast_text(result))
+    # As bytes, JSON is UTF-8 in any locale.
+    typer.echo(result.to_json().rstrip() if as_json else forecast_text(result))
     if html:
         print(f"\nThe report is {html}", file=sys.stderr)
 

@@ -8,7 +8,7 @@ from fedfare.cli.tables import printable, table
 from fedfare_billing.bill import Bill
 from fedfare_billing.forecast import FleetForecast, wording
 from fedfare_billing.forecast.result import Sweep
-from fedfare_billing.money import dollars, grouped
+from fedfare_billing.money import dollars, exact_dollars
 from fedfare_core.quantities import count_text
 
 _WIDTH = 100
@@ -26,7 +26,8 @@ def _blocks(forecast: FleetForecast) -> Iterator[str]:
     yield _bill(f"Federated training{fitted}", forecast.federated.training)
     yield _bill("Federated deployment", forecast.federated.deployment)
     yield _bill(f"Centralized{fitted}", forecast.centralized)
-    yield f"Retraining, with a rollout each time{fitted}\n{_sweep(forecast.retraining, 'A month')}"
+    retraining = _sweep(forecast.retraining, "Times a month")
+    yield f"Retraining, with a rollout each time{fitted}\n{retraining}"
     for note in forecast.notes:
         yield _paragraph(f"Note: {note}")
     yield _paragraph(wording.scope(forecast), wording.measured(forecast))
@@ -54,7 +55,7 @@ def _bill(title: str, bill: Bill) -> str:
             line.item,
             count_text(float(line.quantity)),
             line.unit,
-            f"× ${grouped(line.unit_price)}",
+            f"× {exact_dollars(line.unit_price)}",
             dollars(line.cost),
             line.note,
         )

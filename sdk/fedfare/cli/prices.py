@@ -9,7 +9,7 @@ import typer
 
 from fedfare.cli.common import AsJson, new_app
 from fedfare.cli.tables import printable, table
-from fedfare_billing.money import grouped
+from fedfare_billing.money import exact_dollars, grouped
 from fedfare_billing.prices import DEFAULT_BOOK, Price, PriceBook, built_in_books, load_book
 from fedfare_billing.prices.book_file import book_path, write_book
 from fedfare_billing.prices.catalogue import ITEMS
@@ -124,7 +124,7 @@ def _book_text(book: PriceBook) -> str:
     for name, instance in book.instances.items():
         shape = f"{grouped(instance.vcpu)} vCPU, {grouped(instance.memory_gib)} GiB"
         shape += f", {instance.gpus} GPU" if instance.gpus else ""
-        rows.append((name, shape, f"${grouped(instance.hour.first)}", "hour", instance.hour.note))
+        rows.append((name, shape, exact_dollars(instance.hour.first), "hour", instance.hour.note))
     units = f"Its GB is {book.gb_bytes:,} bytes, and its month {book.month_hours} hours."
     heading = _wrapped(f"{book.used}. {book.source} {units}")
     return f"{heading}\n\n{table([('Key', 'What', 'USD', 'For each', ''), *rows], '<<<<<')}"
@@ -137,7 +137,7 @@ def _price_rows(key: str, price: Price) -> list[tuple[str, ...]]:
         (
             "" if index else key,
             "" if index else item.description,
-            f"${grouped(tier.price * item.per)}",
+            exact_dollars(tier.price * item.per),
             ", ".join(filter(None, [unit, price.tier_name(index)])),
             "" if index else price.note,
         )
