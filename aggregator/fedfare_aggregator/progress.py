@@ -8,8 +8,8 @@ from fedfare_core.documents import Record
 from fedfare_core.spec.training import Stop
 from fedfare_core.tasks import Score
 
-# A loss this many times the untrained model's does not come back.
-_EXPLOSION = 1e6
+# Divergence need not end in NaN: a network whose units have all died has a finite loss.
+_EXPLOSION = 1000
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def load_code(reference: str, folder: Path, field: str) -> UserCode:
     if not hasattr(module, name):
         own = (known for known, value in vars(module).items() if callable(value))
         raise InputError(f"{field}: {source} has no {name!r}. {did_you_mean(name, own)}")
-    file = Path(module.__file__ or "")
+    file = Path(getattr(module, "__file__", None) or "")
     content = file.read_bytes().replace(b"\r\n", b"\n") if file.is_file() else b""
     return UserCode(getattr(module, name), hashlib.sha256(content).hexdigest())
 

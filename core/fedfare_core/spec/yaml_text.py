@@ -72,7 +72,9 @@ def _decode(content: bytes) -> str:
 
 def _tidy(text: str) -> str:
     """Undo what editors and web pages do to white space."""
-    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a"))
+    # A no-break space between two letters is part of a name.
+    spaced = re.sub(r"(?<!\w)\xa0|\xa0(?!\w)", " ", text.rstrip("\x1a"))
+    lines = re.split(r"\r\n?|\n", spaced)
     return "\n".join(line.rstrip(" \t") for line in lines) + "\n"
 
 

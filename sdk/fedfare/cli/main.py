@@ -1,5 +1,6 @@
 """Finds the subcommand, and turns errors into one message and an exit status."""
 
+import io
 import sys
 from importlib import import_module
 
@@ -21,6 +22,10 @@ COMMANDS = {
 
 
 def main() -> None:
+    # A pipe may have an encoding that lacks a character such as ×.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         name = sys.argv[1] if len(sys.argv) > 1 else ""
         if name in COMMANDS:

@@ -80,7 +80,7 @@ class _Process:
             stdout=subprocess.PIPE,
             env=os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(sys.path)},
             # Ctrl-C is the parent's to handle.
-            start_new_session=True,
+            process_group=0,
         )
         assert self._popen.stdin
         assert self._popen.stdout

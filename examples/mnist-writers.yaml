@@ -1,0 +1,14 @@
+# MNIST split by the 539 people who wrote it: uneven clients, each with a hand of its own.
+# docs/examples.md says where the writers' ids come from.
+apiVersion: fedfare.dev/v1alpha1
+kind: FLJob
+metadata:
+  name: mnist-writers
+spec:
+  data:
+    source: mnist
+    client: mnist/train-writers.txt
+  clients: {perRound: 50}
+  local: {epochs: 2, learningRate: 0.1}
+  evaluate: {every: 5}
+  stop: {rounds: 50}

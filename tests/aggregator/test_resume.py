@@ -1,0 +1,192 @@
+"""Checkpoints, stopping, and whose run a folder is."""
+
+import json
+from itertools import islice
+
+import pytest
+
+from fedfare_aggregator import history
+from fedfare_core.errors import InputError
+from tests.training import open_run, train
+
+PHONES = {"profile": "phones"}
+EVERYONE = {"count": 12}
+JOBS = {
+    "fedavg": {"server": {"optimizer": "yogi"}, "local": {"decay": 0.01, "shardSamples": 100}},
+    "dropout and batch norm": {"model": {"factory": "tests.models:batch_norm"}},
+    "centralized": {
+        "algorithm": {"name": "centralized"},
+        "clients": None,
+        "local": {"momentum": 0.5, "batchSize": 200},
+    },
+    "scaffold": {"algorithm": {"name": "scaffold"}, "simulation": PHONES},
+    "fsvrg": {"algorithm": {"name": "fsvrg"}, "clients": {"count": 5, "samples": 20}},
+    "coop": {
+        "algorithm": {"name": "coop"},
+        "clients": EVERYONE,
+        "simulation": PHONES,
+        "local": {"decay": 0.01},
+    },
+    "fedbuff": {
+        "algorithm": {"name": "fedbuff", "buffer": 3},
+        "clients": {"count": 40, "perRound": 5},
+        "simulation": PHONES,
+    },
+    "krum": {
+        "server": {"aggregate": "krum"},
+        "clients": {"count": 10, "perRound": 6},
+        "simulation": {"faulty": {"share": 0.2, "kind": "noise"}},
+    },
+}
+
+
+def lines(folder):
+    records = map(json.loads, (folder / "rounds.jsonl").read_text().splitlines())
+    return [{name: value for name, value in r.items() if name != "seconds"} for r in records]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_run_that_dies_again_and_again_ends_as_an_undisturbed_one(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(history, "SEGMENT_ROUNDS", 3)
+    spec = JOBS[name] | {"stop": {"rounds": 12}, "checkpoint": {"everySeconds": 1000}}
+    whole = train(tmp_path / "whole", **spec)
+    for _ in range(2):
+        run = open_run(tmp_path / "broken", **spec)
+        rounds = run.rounds()
+        list(islice(rounds, 4))
+        run.save()
+        list(islice(rounds, 3))
+    broken = train(tmp_path / "broken", **spec)
+    assert broken.records[0].round == 9
+    assert (broken.model_bytes, broken.result) == (whole.model_bytes, whole.result)
+    assert lines(tmp_path / "broken") == lines(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["scaffold", "coop", "fedbuff", "krum"])
+def test_the_store_holds_two_checkpoints_and_only_what_they_point_to(tmp_path, name):
+    train(tmp_path, **JOBS[name] | {"stop": {"rounds": 30}, "checkpoint": {"everySeconds": 0}})
+    manifests = sorted((tmp_path / "checkpoints").glob("*.json"))
+    assert [path.stem for path in manifests] == ["000000029", "000000030"]
+    pointers = "".join(path.read_text() for path in manifests)
+    assert all(f'{blob.name}"' in pointers for blob in (tmp_path / ".work").iterdir())
+
+
+def test_between_checkpoints_the_store_does_not_grow_with_rounds(tmp_path):
+    run = open_run(
+        tmp_path, **JOBS["coop"] | {"stop": {"rounds": 100}, "checkpoint": {"everySeconds": 1000}}
+    )
+    assert max(len(list((tmp_path / ".work").iterdir())) for _ in run.rounds()) <= 2 * 12 + 2
+
+
+@pytest.mark.parametrize("damaged", ["json", "safetensors"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damaged):
+    spec = {"checkpoint": {"everySeconds": 0}}
+    first = train(tmp_path, **spec)
+    newest = tmp_path / "checkpoints" / f"000000003.{damaged}"
+    newest.write_bytes(newest.read_bytes()[:-9])
+    again = train(tmp_path, **spec)
+    assert ([r.round for r in again.records], again.model_bytes) == ([3], first.model_bytes)
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(tmp_path):
+    train(tmp_path)
+    for path in (tmp_path / "checkpoints").glob("*.safetensors"):
+        path.write_bytes(b"")
+    before = files(tmp_path)
+    with pytest.raises(InputError, match="Every checkpoint"):
+        train(tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_raising_stop_continues_and_the_same_stop_trains_no_more(tmp_path):
+    whole = train(tmp_path / "whole", stop={"rounds": 5})
+    train(tmp_path / "raised")
+    assert train(tmp_path / "raised").records == []
+    assert train(tmp_path / "raised", stop={"rounds": 5}).model_bytes == whole.model_bytes
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"local": {"learningRate": 0.1}}, "local.learningRate was 0.05 and is now 0.1"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"name": "other"}, 'metadata.name was "test" and is now "other"'),
+    ],
+)
+def test_another_job_in_a_used_folder_is_refused(tmp_path, change, message):
+    train(tmp_path)
+    before = files(tmp_path)
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, **change)
+    assert files(tmp_path) == before
+
+
+def test_an_edited_model_file_is_another_job_and_a_moved_one_is_not(tmp_path):
+    code = "from torch import nn\ndef net():\n    return nn.Linear(64, 10)\n"
+    for name, text in {"a.py": code, "b.py": code, "c.py": code.replace("10)", "10) ")}.items():
+        (tmp_path / name).write_text(text)
+    train(tmp_path / "run", model={"factory": f"{tmp_path}/a.py:net"})
+    assert train(tmp_path / "run", model={"factory": f"{tmp_path}/b.py:net"}).records == []
+    with pytest.raises(InputError, match=r"the content of model\.factory has changed"):
+        train(tmp_path / "run", model={"factory": f"{tmp_path}/c.py:net"})
+
+
+@pytest.mark.parametrize("name", ["fedavg", "scaffold", "coop"])
+def test_resume_from_trains_on_as_the_longer_job_would(tmp_path, name):
+    whole = train(tmp_path / "whole", **JOBS[name] | {"stop": {"rounds": 6}})
+    train(tmp_path / "first", **JOBS[name])
+    spec = JOBS[name] | {"name": "second", "resumeFrom": "first", "stop": {"rounds": 6}}
+    second = train(tmp_path / "second", tmp_path / "first", **spec)
+    assert (second.model_bytes, second.records[0].round) == (whole.model_bytes, 4)
+    assert lines(tmp_path / "second") == lines(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("parent", "change", "message"),
+    [
+        ("absent", {}, "is not a finished job"),
+        ("first", {"model": {"hidden": [5]}}, "has another model"),
+        ("first", {"stop": {"rounds": 3}}, "Raise stop"),
+    ],
+)
+def test_resume_from_is_refused_where_it_cannot_work(tmp_path, parent, change, message):
+    train(tmp_path / "first")
+    with pytest.raises(InputError, match=message):
+        train(
+            tmp_path / "second",
+            tmp_path / parent,
+            resumeFrom=parent,
+            **{"stop": {"rounds": 6}} | change,
+        )
+
+
+def test_each_stop_condition(tmp_path):
+    uploads = train(tmp_path / "uploads", stop={"uploads": 10}, evaluate={"every": 2})
+    assert (uploads.result.reason, uploads.result.rounds) == ("UploadsReached", 3)
+    assert [r.test_accuracy is not None for r in uploads.records] == [False, True, True]
+
+    accuracy = train(tmp_path / "accuracy", stop={"accuracy": 0.5})
+    assert [r.test_accuracy >= 0.5 for r in accuracy.records][-2:] == [False, True]
+
+    patience = train(tmp_path / "patience", stop={"patience": 2}, local={"learningRate": 0.5})
+    scores = [record.test_accuracy for record in patience.records]
+    assert (patience.result.reason, scores.index(max(scores))) == (
+        "PatienceExhausted",
+        len(scores) - 3,
+    )
+    assert patience.result.best_accuracy == max(scores)
+
+
+@pytest.mark.parametrize("every", [1, 1000])
+def test_a_run_that_diverges_fails_and_keeps_its_last_good_model(tmp_path, every):
+    spec = {"server": {"learningRate": 300.0}, "evaluate": {"every": every}}
+    failed = train(tmp_path / "failed", stop={"rounds": 50}, **spec)
+    assert (failed.result.state, failed.result.reason) == ("Failed", "Diverged")
+    assert "diverged" in failed.records[-1].note
+    kept = int(failed.result.message.split("The model of round ")[1].split()[0])
+    assert 0 < kept < failed.result.rounds
+    assert failed.model_bytes == train(tmp_path / "good", stop={"rounds": kept}, **spec).model_bytes

@@ -1,0 +1,68 @@
+"""Runs a job's real loop and engines in this process, which saves starting workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from fedfare_aggregator.opening import Inputs
+from fedfare_aggregator.run import Run
+from fedfare_core.data import LocalLocator, prepare
+from fedfare_core.outputs import MODEL_FILE, Result, RoundRecord
+from fedfare_core.store import FolderStore
+from fedfare_core.tasks import TASK, Reply
+from fedfare_worker.performer import Performer
+from tests.jobs import job
+
+
+class InProcess:
+    """Answers last task first, and through JSON, as no order or shared object may matter."""
+
+    def __init__(self, performer):
+        self._performer = performer
+
+    def perform(self, tasks):
+        for index, task in reversed(list(enumerate(tasks))):
+            reply = self._performer.perform(TASK.validate_json(task.model_dump_json()))
+            yield index, Reply.model_validate_json(reply.model_dump_json())
+
+
+def open_run(folder, parent=None, **spec):
+    own, locator = job(**spec), LocalLocator(Path())
+    dataset = prepare(own.spec.data, own.spec.seed, locator)
+    workers = InProcess(Performer(own, dataset, FolderStore(folder), Path()))
+    inputs = Inputs(dataset, locator, Path(), parent and FolderStore(parent))
+    return Run(own, inputs, FolderStore(folder), workers)
+
+
+@dataclass
+class Trained:
+    result: Result
+    records: list[RoundRecord]
+    model: dict[str, np.ndarray]
+    model_bytes: bytes
+
+
+def train(folder, parent=None, **spec):
+    run = open_run(folder, parent, **spec)
+    records = list(run.rounds())
+    result, file = run.finish(), folder / MODEL_FILE
+    return Trained(result, records, load_file(file), file.read_bytes())
+
+
+def client_data(folder, clients, task="classification"):
+    """A `data` section in which client k holds the rows `clients[k]`, given as (x, y)."""
+    x, y = (np.concatenate(part) for part in zip(*clients, strict=True))
+    owners = np.repeat(np.arange(len(clients)), [len(labels) for _, labels in clients])
+    np.savez(folder / "rows.npz", x=x, y=y, client=owners, x_test=x, y_test=y)
+    return {"source": str(folder / "rows.npz"), "task": task}
+
+
+def random_clients(sizes, seed=0):
+    """Four features that float32 holds exactly, and three classes."""
+    random = np.random.default_rng(seed)
+    return [
+        (random.integers(-64, 64, (size, 4)) / 32, (np.arange(size) + client) % 3)
+        for client, size in enumerate(sizes)
+    ]
