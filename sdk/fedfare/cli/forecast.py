@@ -78,8 +78,10 @@ def forecast(
         from fedfare_dashboard.forecast_report import forecast_report
 
         _write(html, forecast_report(inputs, subject))
-    # As bytes, JSON is UTF-8 in any locale.
-    typer.echo(result.to_json().rstrip() if as_json else forecast_text(result))
+    if as_json:
+        typer.echo(result.to_json(), nl=False)  # as bytes, it is UTF-8 in any locale
+    else:
+        typer.echo(forecast_text(result).encode(sys.stdout.encoding, errors="replace"))
     if html:
         print(f"\nThe report is {html}", file=sys.stderr)
 

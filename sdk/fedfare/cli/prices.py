@@ -65,7 +65,7 @@ def show(
     if as_json or as_yaml:
         typer.echo(book.to_json() if as_json else book_path(name).read_bytes(), nl=False)
     else:
-        print(_book_text(book))
+        typer.echo(_book_text(book))
 
 
 @app.command("import")
