@@ -26,7 +26,7 @@ def child_name(key: JobKey, part: Part) -> str:
     stem = key.name.replace(".", "-")
     if not stem[0].isalpha():
         stem = f"job-{stem}"
-    return f"{stem[:28].rstrip('-')}-{key.uid[:8]}-{part}"
+    return f"{stem[:26].rstrip('-')}-{key.uid[:8]}-{part}"
 
 
 def selector(key: JobKey, part: Part) -> dict[str, str]:

@@ -1,0 +1,84 @@
+"""What the chart renders, checked by a real API server where that can be done without pods."""
+
+import pytest
+import yaml
+
+from fedfare_core.cluster.kinds import POD
+from tests.operator.release import CHART, helm, new_namespace
+
+pytestmark = pytest.mark.usefixtures("server_programs")
+
+
+def rendered(**values):
+    done = helm("template", "fedfare", CHART, "--namespace", "fedfare", **values)
+    assert done.returncode == 0, done.stderr
+    return [each for each in yaml.safe_load_all(done.stdout) if each]
+
+
+def of_kind(objects, *kinds):
+    return [each for each in objects if each["kind"] in kinds]
+
+
+def test_lint():
+    done = helm("lint", "--strict", CHART)
+    assert done.returncode == 0, done.stdout
+
+
+def test_every_pod_is_restricted(api_server):
+    objects, path = rendered(), POD.path(new_namespace(api_server.kube))
+    owners = of_kind(objects, "Deployment", "StatefulSet", "Job")
+    pods = of_kind(objects, "Pod") + [each["spec"]["template"] for each in owners]
+    for spec in (pod["spec"] for pod in pods):
+        # A StatefulSet's claim is a volume only once there is a pod.
+        spec["containers"][0].pop("volumeMounts", None)
+        pod = {"metadata": {"name": "pod"}, "spec": spec}
+        api_server.kube.call("POST", path, pod, query={"dryRun": "All"})
+    names = {pod["spec"]["containers"][0]["name"] for pod in pods}
+    assert names >= {"operator", "redis", "minio", "check", "uninstall"}
+
+
+def test_the_crd_is_kept():
+    (crd,) = of_kind(rendered(), "CustomResourceDefinition")
+    assert crd["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+
+
+def test_one_namespace_needs_nothing_cluster_wide():
+    objects = rendered(watchNamespace="team", crd={"install": False})
+    assert {each["metadata"].get("namespace") for each in objects} == {"fedfare", "team"}
+
+
+def test_the_operator_cannot_list_secrets_or_change_a_spec():
+    roles = [role for role in of_kind(rendered(), "ClusterRole") if "operator" in str(role)]
+    rules = [rule for role in roles for rule in role["rules"]]
+    verbs = {name: set(rule["verbs"]) for rule in rules for name in rule["resources"]}
+    assert "*" not in str(rules)
+    assert not verbs["secrets"] & {"list", "watch"}
+    assert not verbs["fljobs"] & {"create", "update", "patch"}
+
+
+def test_with_an_existing_secret_and_external_servers_it_renders_the_same_each_time():
+    values = {
+        "existingSecret": "mine",
+        "store": {"externalEndpoint": "https://s3.example.com"},
+        "redis": {"externalURL": "rediss://admin@redis.example.com:6380/0"},
+    }
+    objects = rendered(**values)
+    assert not of_kind(objects, "Secret", "StatefulSet")
+    assert "fedfare-credentials" not in str(objects)
+    assert objects == rendered(**values)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"operator": {"replica": 2}}, "replica"),
+        ({"store": {"externalEndpoint": "s3.example.com"}}, "externalEndpoint"),
+        ({"store": {"externalEndpoint": "https://s3.example.com"}}, "credentials.storeAccessKey"),
+        ({"redis": {"externalURL": "redis://:secret@example.com"}}, "externalURL"),
+        ({"jobs": {"workerRequests": {"memory": "1GB"}}}, "memory"),
+    ],
+)
+def test_a_bad_value_is_refused(values, cause):
+    done = helm("template", "fedfare", CHART, **values)
+    assert done.returncode != 0
+    assert cause in done.stderr
