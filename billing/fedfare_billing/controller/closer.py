@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from fedfare_billing.controller.store_meter import StoreMeter
 from fedfare_billing.controller.watchers import Clock
 from fedfare_billing.ledger import Ledger
-from fedfare_billing.periods import HOUR, MINUTE
+from fedfare_billing.periods import DAY, HOUR, MINUTE
 from fedfare_billing.reports.as_json import as_json
 from fedfare_billing.reports.statement import Choice, statement
 from fedfare_billing.usage import Account
@@ -64,9 +64,15 @@ class Closer:
             if silent or self._meter.has_reported_past(max(job.ended, last_pod_end) + 1):
                 self._close(job, had_pods=last_pod_end > 0)
             return
+        # These are requests too, on the shared line: a job with no pod is read once, as it stops.
+        if last_pod_end is not None:
+            if self._is_due(job, f"idle since {last_pod_end}", DAY):
+                self._meter.measure_size(job)
+                self._meter.read_diaries(job)
+            return
         if self._is_due(job, "size", MINUTE):
             self._meter.measure_size(job)
-        if self._is_due(job, "diaries", _DIARY_SECONDS if last_pod_end is None else MINUTE):
+        if self._is_due(job, "diaries", _DIARY_SECONDS if self._meter.jobs_count else MINUTE):
             self._meter.read_diaries(job)
 
     def _is_due(self, job: Account, task: str, every: int) -> bool:
@@ -80,8 +86,8 @@ class Closer:
         """The bill is written first, so that a crash here only means writing it again."""
         self._meter.read_diaries(job, last_time=True)
         files, now = self._meter.files(job), self._clock()
-        # A job that is older than the ledger keeps the bill that an earlier ledger wrote.
-        if had_pods or not files.list(BILL_FILE):
+        # Not for mere files or requests, nor over the bill that an earlier ledger wrote.
+        if had_pods or (job.labels is not None and not files.list(BILL_FILE)):
             usage = self._ledger.usage(namespace=job.namespace, uid=job.uid)
             usage = usage.model_copy(update={"accounts": [job._replace(closed=now)]})
             files.put(BILL_FILE, as_json(statement(usage, Choice(job.namespace, job.uid))))

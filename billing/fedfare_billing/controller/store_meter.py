@@ -27,6 +27,8 @@ class StoreMeter:
         self._bucket = S3Store(settings.store)
         self._files = JobFiles(settings.store)
         self._counted_by = settings.terms.requests_counted_by
+        self.jobs_count = self._counted_by == "job"
+        """Whether jobs count their own requests."""
         self._unanswered: tuple[int, int] | None = None
         """When the oldest request that awaits its event was made, and the newest event by then."""
 
@@ -56,7 +58,7 @@ class StoreMeter:
             ledger.record_gap(life, _DAMAGED, job.id)
         if ledger.terms(job.terms).requests_counted_by != self._counted_by:
             ledger.record_gap(life, _SWITCHED, job.id)
-        elif self._counted_by == "job":
+        elif self.jobs_count:
             for source, diary in found.items():
                 time = max(job.opened, min(int(diary.saved_at), now))
                 ledger.record_counters(job.id, source, diaries.counted_requests(diary), time)
@@ -66,7 +68,7 @@ class StoreMeter:
 
     def has_reported_past(self, time: int) -> bool:
         """Whether every request up to this time is in the ledger. The store sends them in order."""
-        return self._counted_by == "job" or self._ledger.newest_request() > time
+        return self.jobs_count or self._ledger.newest_request() > time
 
     def note_silence(self) -> bool:
         """Whether the store is overdue with its events. While it is, a gap grows."""
@@ -81,5 +83,5 @@ class StoreMeter:
         return False
 
     def _asked(self, heard: int) -> None:
-        if self._counted_by == "store" and self._unanswered is None:
+        if not self.jobs_count and self._unanswered is None:
             self._unanswered = (self._clock(), heard)

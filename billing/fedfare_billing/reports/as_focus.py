@@ -71,7 +71,7 @@ def _rows(statement: Statement) -> Iterator[Sequence[str]]:
             yield (
                 *(cost, cost, cost, cost, _number(charge.unit_price)),
                 *(quantity, unit, quantity, unit),
-                as_text(f"{charge.item} ({charge.note})" if charge.note else charge.item),
+                _description(charge),
                 *(utc(charge.start), utc(charge.end), utc(month.start), utc(month.end)),
                 as_text(charge.terms.book.region),
                 as_text(f"{path}/{charge.resource}" if charge.resource else path),
@@ -79,6 +79,12 @@ def _rows(statement: Statement) -> Iterator[Sequence[str]]:
                 *whose,
                 *constants,
             )
+
+
+def _description(charge: Charge) -> str:
+    """In ASCII, which the validator demands."""
+    text = f"{charge.item} ({charge.note})" if charge.note else charge.item
+    return as_text(text.replace("† ", "").encode("ascii", "replace").decode())
 
 
 def _number(amount: Decimal) -> str:

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from fedfare_billing.money import QUANTITY_PLACES, times
-from fedfare_billing.periods import Span, by_month, month_of
+from fedfare_billing.periods import Span, by_month, month_of, utc
 from fedfare_billing.prices import Price, Tier
 from fedfare_billing.reports.pod_prices import GIB, PodPrices, pod_prices
 from fedfare_billing.usage import Account, PodTime, Requests, Size, Stored, Terms, Usage
@@ -54,7 +54,7 @@ class Tariff:
         self.requests = {
             "put": ("Store requests: PUT, LIST", Rate.of(book.price("s3-put-1000"))),
             "get": ("Store requests: GET", Rate.of(book.price("s3-get-1000"))),
-            "free": ("Store requests: DELETE, failed", Rate.of(_FREE)),
+            "free": ("Store requests: DELETE, 5xx", Rate.of(_FREE)),
         }
         self._parts: dict[Size, list[tuple[Kind, str, int, Rate]]] = {}
 
@@ -69,7 +69,7 @@ class Tariff:
             ]
             if size.gpus:
                 gpu = Rate.of(self.pods.gpu or _NO_GPU_PRICE)
-                self._parts[asked].append(("GPU", f"GPU × {size.gpus}", size.gpus, gpu))
+                self._parts[asked].append(("GPU", f"GPU, {size.gpus} requested", size.gpus, gpu))
         return self._parts[asked]
 
 
@@ -164,8 +164,8 @@ def _requests(account: Account, tariff: Tariff, row: Requests) -> Charge:
 def _storage(account: Account, tariff: Tariff, row: Stored) -> Charge:
     seconds, rate = row.end - row.start, tariff.storage
     note = _joined(f"{row.byte_seconds // seconds:,} bytes on average for {seconds:,} s", rate.note)
-    priced = rate.applied(row.byte_seconds)
-    return Charge(account, tariff.terms, "Storage", "Storage", row.start, row.end, *priced, note)
+    item, priced = f"Storage in {utc(row.start)[:7]}", rate.applied(row.byte_seconds)
+    return Charge(account, tariff.terms, "Storage", item, row.start, row.end, *priced, note)
 
 
 def _joined(first: str, second: str) -> str:

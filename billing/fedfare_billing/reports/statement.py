@@ -126,7 +126,8 @@ def statement(usage: Usage, choice: Choice, by: str | None = None) -> Statement:
         terms=terms,
         notes=[
             *(_job_notes(job, lines) if job and whole_job else ()),
-            *_notes(choice, terms, lines, accounts.values()),
+            *_notes(choice, terms, lines),
+            *(_unlabelled(usage, choice) if job or choice.labels or "label" in (by or "") else ()),
         ],
         gaps=_gaps(usage, choice, accounts) + _unpriced(lines),
         by=by,
@@ -156,9 +157,7 @@ def _job_notes(job: Account, lines: Sequence[Charge]) -> Iterable[str]:
         yield f"The cost is {dollars(over)} over the budget of ${job.budget}."
 
 
-def _notes(
-    choice: Choice, terms: Sequence[Terms], lines: Sequence[Charge], accounts: Iterable[Account]
-) -> Iterable[str]:
+def _notes(choice: Choice, terms: Sequence[Terms], lines: Sequence[Charge]) -> Iterable[str]:
     for pods_as in dict.fromkeys(each.pods_as for each in terms):
         yield f"Pods are priced as {'Fargate' if pods_as == FARGATE else f'a share of {pods_as}'}."
     yield from dict.fromkeys(_COUNTED_BY[each.requests_counted_by] for each in terms)
@@ -171,7 +170,11 @@ def _notes(
         yield "The platform's shared cost is spread in proportion to each one's own cost."
     elif choice.namespace or choice.labels:
         yield "The platform's shared cost is left out."
-    if unknown := [account_name(each) for each in accounts if each.uid and each.labels is None]:
+
+
+def _unlabelled(usage: Usage, choice: Choice) -> Iterable[str]:
+    jobs = filter(Choice(choice.namespace, choice.job).takes, usage.accounts)
+    if unknown := [account_name(each) for each in jobs if each.uid and each.labels is None]:
         more = f" and {len(unknown) - 3:,} more" * (len(unknown) > 3)
         yield f"Labels are unknown for {', '.join(unknown[:3])}{more}: never seen as an FLJob."
 

@@ -31,7 +31,8 @@ class _SavedLine(Line):
 
     kind: Kind | None = None
     repeated: bool = False
-    namespace: str = "local"
+    namespace: str = ""
+    job: str = ""
     job_uid: str = ""
     pod: str = ""
     pod_uid: str = ""
@@ -41,6 +42,7 @@ class _SavedLine(Line):
 
 class _SavedBill(Bill):
     lines: list[_SavedLine]  # type: ignore[assignment]
+    title: str = ""
     gaps: list[str] = []  # noqa: RUF012 (pydantic copies it)
     rounds: int | None = None
     cost_per_round: Amount | None = None
@@ -70,20 +72,13 @@ def folder_statement(folder: Path, book: PriceBook | None = None) -> Statement:
     life = Span(start, max(start + 1, _seconds(usage.measured_at if usage else None, saved_at)))
     terms = Terms(book=book or _named_book(bill.prices))
     name, labels = _name_and_labels(folder)
-    first = next(iter(bill.lines), None)
-    job = Account(
-        1,
-        first.namespace if first else "local",
-        name,
-        first.job_uid if first else "",
-        labels,
-        start,
-    )
+    key = next(((it.namespace, it.job, it.job_uid) for it in bill.lines if it.job), None)
+    job = Account(1, *(key or ("local", name, "")), labels, start)
     # Every note of a local bill is about a gap.
     gaps = bill.notes if usage else bill.gaps
     notes = [_LOCAL] if usage else [each for each in bill.notes if not each.startswith(GAP_NOTE)]
     charges = [_charge(line, job, terms, life) for line in bill.lines]
-    made = Statement(name, ALWAYS, charges, [terms], notes, gaps)
+    made = Statement(bill.title or name, ALWAYS, charges, [terms], notes, gaps)
     if bill.rounds and bill.cost_per_round is not None:
         saved = Progress(
             rounds=bill.rounds,

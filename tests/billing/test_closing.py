@@ -1,0 +1,118 @@
+"""Closing a bill, on a real store that has no audit webhook, with a clock that the test moves."""
+
+import json
+import time
+
+import pytest
+
+from fedfare_billing.controller.closer import Closer
+from fedfare_billing.controller.settings import Settings
+from fedfare_billing.controller.store_meter import StoreMeter
+from fedfare_billing.ledger import Ledger
+from fedfare_core.cluster.names import JobKey
+from fedfare_dashboard.run_report import run_report
+from tests.billing import sightings as seen
+from tests.billing.installed import jobs_requests
+from tests.jobs import manifest
+from tests.servers.job_pods import JobPods
+from tests.servers.minio_server import MinioServer
+
+
+class Closing:
+    def __init__(self, folder, minio, counted_by):
+        self.now, terms = int(time.time()), seen.terms(requests_counted_by=counted_by)
+        self.ledger = Ledger(folder / "ledger", terms, self.now)
+        settings = Settings(folder, terms, minio.settings, "", "", "", None, "", "")
+        meter = StoreMeter(self.ledger, settings, lambda: self.now)
+        self._closer = Closer(self.ledger, meter, run_report, lambda: self.now)
+
+    def ended(self, job):
+        self.now = int(time.time())
+        seen.record_job(self.ledger, job, created=self.now - 100, ended=self.now)
+        seen.record_pods(self.ledger, seen.pod(job, self.now - 100, self.now))
+
+    def step(self, seconds=0, live=()):
+        """Returns the names of the jobs that are still open."""
+        self.now += seconds
+        self._closer.step(live)
+        return [job.name for job in self.ledger.open_jobs()]
+
+
+@pytest.fixture(scope="module")
+def minio(server_programs, tmp_path_factory):
+    with MinioServer(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def job(tmp_path, minio):
+    yield JobKey("team", "job", "uid")
+    minio.store().delete(*minio.store().list(""))
+
+
+def _saved(minio, job):
+    return json.loads(minio.store(job.store_prefix).get("bill.json"))
+
+
+def test_a_store_that_reports_nothing_delays_the_bill_and_then_is_a_gap(tmp_path, minio, job):
+    closing = Closing(tmp_path, minio, "store")
+    closing.ended(job)
+    assert closing.step() == closing.step(100) == ["job"]
+    assert closing.step(21) == []
+    assert "Check its audit webhook" in _saved(minio, job)["gaps"][0]
+
+
+def test_a_bill_waits_for_the_last_pod_and_the_last_request(tmp_path, minio, job):
+    closing = Closing(tmp_path, minio, "store")
+    closing.ended(job)
+    lingering, now = seen.pod(job, closing.now), closing.now
+    seen.record_pods(closing.ledger, lingering, now=now)
+    seen.record_events(closing.ledger, seen.event(user="root", at=now + 5), now=now + 5)
+    assert closing.step(5) == ["job"]
+    stopped = seen.pod(job, now, now + 6, metadata={"uid": lingering["metadata"]["uid"]})
+    seen.record_pods(closing.ledger, stopped)
+    assert closing.step(5) == ["job"]
+    late = [seen.event(user=job, at=now + 6), seen.event(user="root", at=now + 10)]
+    seen.record_events(closing.ledger, *late, now=now + 10)
+    assert closing.step(2) == []
+    assert "Store requests: GET" in [line["item"] for line in _saved(minio, job)["lines"]]
+
+
+@pytest.mark.parametrize("diary", [b"{", b'{"startedAt": 1e99}', b" " * 2**20], ids=len)
+def test_damaged_files_of_a_job_do_not_keep_its_bill_open(tmp_path, minio, job, diary):
+    files, closing = minio.store(job.store_prefix), Closing(tmp_path, minio, "job")
+    for name in ("metering/a.json", "result.json", "job.yaml"):
+        files.put(name, diary)
+    closing.ended(job)
+    assert closing.step() == []
+    assert any("could not be read" in gap for gap in _saved(minio, job)["gaps"])
+
+
+def test_a_new_ledger_bills_old_files_and_leaves_their_final_bill_alone(tmp_path, minio, job):
+    minio.store(job.store_prefix).put("bill.json", b'"from the ledger that was lost"')
+    closing = Closing(tmp_path, minio, "job")
+    assert [closing.step(seconds) for seconds in (0, 1, 11, 1, 3600)][-1] == []
+    assert _saved(minio, job) == "from the ledger that was lost"
+    made = seen.job_bill(closing.ledger, job)
+    assert [line.kind for line in made.charges] == ["Storage"]
+    assert any("Labels are unknown" in note for note in made.notes)
+
+
+def test_a_real_jobs_own_count_is_minios(tmp_path, minio, redis_server, job):
+    minio.kill()  # which clears its counters
+    minio.start()
+    closing = Closing(tmp_path, minio, "job")
+    with JobPods(tmp_path, redis_server, minio, manifest(stop={"rounds": 5})) as pods:
+        pods.aggregator()
+        pods.worker()
+        assert pods.ended()["state"] == "Complete"
+    counted = jobs_requests(minio)
+    closing.ended(pods.key)
+    closing.step(live=[pods.key])
+    closing.step(live=[pods.key])
+    made, saved = seen.job_bill(closing.ledger, pods.key), _saved(minio, pods.key)
+    assert seen.requests_of(made) == counted
+    assert (saved["rounds"], saved["gaps"]) == (5, [])
+    assert saved["costToAccuracy"]
+    assert any("counted by each job's own pods" in note for note in saved["notes"])
+    assert b"Store requests: GET" in pods.store.get("report.html")

@@ -1,0 +1,187 @@
+"""One job's bill on real pods, beside MinIO's own counters and a watch that keeps its own time."""
+
+import csv
+import json
+import os
+import re
+import time
+from collections import Counter
+from decimal import Decimal
+from threading import Event, Thread
+
+import pytest
+
+from fedfare.billing.cluster import find_billing
+from fedfare_billing.money import total
+from fedfare_billing.periods import ALWAYS
+from fedfare_billing.reports.statement import Choice, statement
+from fedfare_core.cluster.kinds import FLJOB, NAMESPACE, POD
+from fedfare_core.cluster.watch import Listed, follow
+from tests.billing.installed import by_class
+from tests.billing.sightings import requests_of
+from tests.cluster.programs import fedfare_json, run, small_pods
+from tests.jobs import fedfare
+from tests.servers.process import wait_until
+
+pytestmark = pytest.mark.cluster
+
+# Run in billing's pod, which has the store's address and the key that signs a token for metrics.
+READ_MINIO_METRICS = """
+import base64, hmac, json, os, time, urllib3
+text = lambda raw: base64.urlsafe_b64encode(raw).rstrip(b"=").decode()
+store = lambda name: os.environ["FEDFARE_STORE_" + name]
+claims = {"exp": int(time.time()) + 600, "sub": store("ACCESS_KEY"), "iss": "prometheus"}
+token = ".".join(text(json.dumps(part).encode()) for part in ({"alg": "HS512", "typ": "JWT"}, claims))
+token += "." + text(hmac.digest(store("SECRET_KEY").encode(), token.encode(), "sha512"))
+url, headers = store("ENDPOINT") + "/minio/v2/metrics/bucket", {"Authorization": "Bearer " + token}
+answer = urllib3.request("GET", url, headers=headers)
+assert answer.status == 200, answer.data
+print(answer.data.decode())
+"""
+
+
+class Stopwatch:
+    """Times each pod by this machine's clock: from being taken by a node to being stopped."""
+
+    def __init__(self, kube, namespace):
+        self.started, self.stopped, self.done = {}, {}, Event()
+        Thread(target=self._watch, args=(kube, namespace), daemon=True).start()
+
+    def _watch(self, kube, namespace):
+        for event in follow(kube, POD, self.done, namespace, relist_seconds=3600):
+            for pod in event.objects if isinstance(event, Listed) else [event.object]:
+                if "startTime" in pod["status"]:
+                    self.started.setdefault(pod["metadata"]["uid"], time.time())
+                if pod["status"]["phase"] in ("Succeeded", "Failed"):
+                    self.stopped.setdefault(pod["metadata"]["uid"], time.time())
+
+
+class Counts:
+    """Everyone's requests so far, by class."""
+
+    def __init__(self, billing):
+        self.billing = billing
+
+    def by_minio(self):
+        pod = ("--namespace", self.billing.namespace, f"deploy/{self.billing.service}")
+        text = run("kubectl", "exec", *pod, "--", "python", "-c", READ_MINIO_METRICS)
+        found = re.findall(r'^minio_bucket_requests_total\{api="(\w+)".* (\S+)$', text, re.M)
+        return Counter(by_class({api: int(float(count)) for api, count in found}))
+
+    def by_billing(self):
+        return Counter(requests_of(statement(self.billing.usage(ALWAYS), Choice())))
+
+    def at_rest(self):
+        """Both counts, once neither has moved for a while."""
+
+        def unmoved():
+            first = self.by_minio(), self.by_billing()
+            time.sleep(11)  # MinIO keeps its answer for 10 s
+            return first == (self.by_minio(), self.by_billing()) and first
+
+        return wait_until(unmoved, "the store to be idle", 180)
+
+
+def _as_user(folder, namespace, account, binding, role):
+    """The environment of a service account that has one role and nothing else."""
+    here, who = ("--namespace", namespace), f"--serviceaccount={namespace}:{account}"
+    run("kubectl", "create", "serviceaccount", account, *here)
+    run("kubectl", "create", binding, f"{namespace}-{account}", f"--clusterrole={role}", who, *here)
+    config = json.loads(run("kubectl", "config", "view", "--minify", "--flatten", "-o", "json"))
+    config["users"][0]["user"] = {
+        "token": run("kubectl", "create", "token", account, *here).strip()
+    }
+    config["contexts"][0]["context"]["namespace"] = namespace
+    (folder / account).write_text(json.dumps(config))
+    return {"env": os.environ | {"KUBECONFIG": str(folder / account)}}
+
+
+def _disturb(jobs, billing):
+    """A budget, a killed worker, and another while billing is down."""
+    suspended = jobs.wait("paid", state="Suspended")
+    assert jobs.conditions("paid")["Suspended"] == "BudgetReached"
+    assert Decimal(suspended["billing"]["overBudget"]) == Decimal(suspended["cost"]) - Decimal(
+        "1e-6"
+    )
+    assert jobs.get("paid")["metadata"]["generation"] == 1
+    jobs.change("paid", budget={"maxUSD": 10})
+
+    def goes_on():
+        return jobs.wait_for_round("paid", jobs.status("paid").get("round", 0) + 20)["round"]
+
+    def kill_worker():
+        pods = (each["metadata"] for each in jobs.pods("paid", "worker"))
+        name = next(each["name"] for each in pods if "deletionTimestamp" not in each)
+        jobs.kube.delete(POD, jobs.namespace, name, gracePeriodSeconds=0)
+
+    goes_on()
+    kill_worker()
+    goes_on()
+    controller = ("--namespace", billing.namespace, f"deploy/{billing.service}")
+    run("kubectl", "scale", *controller, "--replicas=0")
+    try:
+        its_pod = ("--namespace", billing.namespace, "-l", "app.kubernetes.io/component=billing")
+        run("kubectl", "delete", "pod", *its_pod, "--force")
+        kill_worker()
+        goes_on()
+    finally:
+        run("kubectl", "scale", *controller, "--replicas=1")
+    jobs.change("paid", stop={"rounds": 1})
+
+
+def test_a_disturbed_jobs_bill_is_exact_and_outlives_it(kube, new_jobs, tmp_path, request):
+    with new_jobs() as jobs:
+        namespace = jobs.namespace
+        jobs.author_variables()
+        billing = find_billing(kube, namespace)
+        counts, stopwatch = Counts(billing), Stopwatch(kube, namespace)
+        request.addfinalizer(stopwatch.done.set)
+        before = counts.at_rest()
+
+        jobs.create("paid", stop={"rounds": 10**6}, budget={"maxUSD": 1e-6}, **small_pods())
+        kube.patch(FLJOB, namespace, "paid", {"metadata": {"labels": {"team": namespace}}})
+        _disturb(jobs, billing)
+        wait_until(lambda: jobs.status("paid")["billing"]["closed"], "the bill to close", 300)
+
+        by_minio, by_billing = (
+            now - then for now, then in zip(counts.at_rest(), before, strict=True)
+        )
+        assert by_billing == by_minio
+        usage = billing.usage(ALWAYS, namespace, "paid")
+        assert sum(row.number for row in usage.requests) > by_minio.total() / 2
+        watched = {uid: stopwatch.stopped[uid] - at for uid, at in stopwatch.started.items()}
+        billed = {pod.uid: pod.end - pod.start for pod in usage.pods}
+        print(dict(by_minio), [(billed.get(uid), round(s, 1)) for uid, s in watched.items()])
+        assert len(watched) >= 6
+        assert billed == pytest.approx(watched, abs=2)
+
+        author = _as_user(tmp_path, namespace, "author", "rolebinding", "edit")
+        bill = fedfare_json("bill", "flj/paid", **author)
+        assert bill["gaps"] == []
+        assert bill["rounds"] == jobs.status("paid")["round"]
+        assert any(line["repeated"] for line in bill["lines"])
+        fedfare_json("model", "get", "flj/paid", "--out", tmp_path / "run", **author)
+        assert (tmp_path / "run/report.html").exists()
+        page = fedfare("bill", "flj/paid", "--format", "html", **author).stdout
+        focus = fedfare("bill", "flj/paid", "--format", "focus", **author).stdout.splitlines()
+        assert f"${bill['total']}<" in page
+        assert {
+            Decimal(jobs.status("paid")["cost"]),
+            Decimal(fedfare_json("bill", tmp_path / "run")["total"]),
+            total(Decimal(row["BilledCost"]) for row in csv.DictReader(focus)),
+        } == {Decimal(bill["total"])}
+        everything = fedfare_json("bill", **author)
+        assert {line["namespace"] for line in everything["lines"]} == {namespace}
+        assert fedfare("bill", "-n", billing.namespace, **author).returncode == 2
+
+    wait_until(lambda: not kube.get(NAMESPACE, None, namespace), "the namespace to go", 180)
+    with new_jobs() as elsewhere:
+        role = f"{billing.service}-reader"
+        reader = _as_user(tmp_path, elsewhere.namespace, "finance", "clusterrolebinding", role)
+        try:
+            by_team = fedfare_json("bill", "--from", "2000-01-01", "--by", "label:team", **reader)
+        finally:
+            run("kubectl", "delete", "clusterrolebinding", f"{elsewhere.namespace}-finance")
+    totals = {group["name"]: Decimal(group["total"]) for group in by_team["groups"]}
+    assert totals[namespace] == pytest.approx(Decimal(bill["total"]), abs=Decimal("1e-7"))
+    assert totals["(shared)"] > 0
