@@ -101,7 +101,10 @@ def test_a_bad_address_gets_one_message(aws, tmp_path, address, change, message)
 
 def test_keys_come_from_a_profile_or_else_requests_are_anonymous(tmp_path):
     file = tmp_path / "credentials"
-    variables = {"AWS_SHARED_CREDENTIALS_FILE": str(file), "AWS_PROFILE": "work"}
+    variables = {"AWS_SHARED_CREDENTIALS_FILE": str(file)}
     assert aws_settings("bucket", variables).access_key == ""
-    file.write_text("[work]\naws_access_key_id = id\naws_secret_access_key = secret\n")
-    assert aws_settings("bucket", variables).secret_key == "secret"
+    variables["AWS_PROFILE"] = "work"
+    with pytest.raises(InputError, match="no such profile"):
+        aws_settings("bucket", variables)
+    file.write_text("\ufeff[work]\naws_access_key_id = id\naws_secret_access_key = '100%' # new")
+    assert aws_settings("bucket", variables).secret_key == "100%"

@@ -93,8 +93,8 @@ def test_a_folder_is_put_without_its_hidden_files(author, minio_server, kube_nam
     assert "already holds" in author("data", "put", "my pets").stdout
 
 
-def test_a_named_set_is_put_under_its_name(author, kube_namespace, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEDFARE_DATA", str(write(tmp_path / "sets", {"mnist/images": "1"})))
+def test_a_named_set_is_put_under_its_name(author, kube_namespace, public_data, monkeypatch):
+    monkeypatch.setenv("FEDFARE_DATA", str(public_data))
     assert f"at s3://fedfare/{kube_namespace}/data/mnist." in author("data", "put", "mnist").stdout
 
 

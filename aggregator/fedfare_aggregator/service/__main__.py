@@ -1,52 +1,26 @@
-"""Runs the job in the main thread, and answers HTTP requests in another."""
+"""Starts an aggregator."""
 
 import logging
 import signal
-import socket
 import sys
-import threading
-import time
 
-import uvicorn
-
-from fedfare_aggregator.service.api import make_api
-from fedfare_aggregator.service.lifetime import see_through
-from fedfare_aggregator.service.metrics import RunCollector
-from fedfare_aggregator.service.pod import Pod
-from fedfare_aggregator.service.shutdown import OutOfTimeError
-from fedfare_core.cluster.settings import PodSettings
+from fedfare_aggregator.service.shutdown import Shutdown
 from fedfare_core.errors import FedfareError
-
-log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    pod = Pod(PodSettings.from_variables())
+    # Before the slow imports: a container's first process misses a signal that has no handler.
+    shutdown = Shutdown()
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: pod.shutdown.request())
-    _serve(pod)
+        signal.signal(number, lambda *_: shutdown.request())
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    from fedfare_aggregator.service.serving import serve
+
     try:
-        see_through(pod)
-    except OutOfTimeError:
-        log.info("Stopping in the middle of a round. The last checkpoint stands.")
-        pod.abandon()
-    # A Deployment would restart a process that ended by itself.
-    while not pod.shutdown.requested:
-        time.sleep(0.2)
-
-
-def _serve(pod: Pod) -> None:
-    api = make_api(pod.monitor, pod.files, RunCollector(pod.monitor, pod.traffic))
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    listener = socket.create_server(("", pod.settings.port), family=family, dualstack_ipv6=both)
-    server = uvicorn.Server(uvicorn.Config(api, log_level="warning", lifespan="off"))
-    threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+        serve(shutdown)
+    except FedfareError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except FedfareError as error:
-        sys.exit(f"error: {error}")
+    main()

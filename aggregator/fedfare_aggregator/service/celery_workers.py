@@ -1,6 +1,7 @@
 """Performs tasks on the job's Celery workers. Celery delivers, and this decides."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 1.0
 # Workers renew a lease every second. A needless retry costs only its time, so this can be short.
 _SILENT_CHECKS = 10
+_WAIT_WORTH_TELLING_SECONDS = 3
 
 
 class CeleryWorkers:
@@ -37,6 +39,7 @@ class CeleryWorkers:
         self._monitor, self._shutdown, self._on_lost = monitor, shutdown, on_lost
         self._names = (f"{token}-{n}" for token in [secrets.token_hex(4)] for n in count())
         self._has_stale_orders = True
+        self._outage_at = -math.inf
 
     def perform(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Reply]]:
         """Raises GaveUpError, and MissingKeyError if the store has lost what a task needs."""
@@ -88,6 +91,7 @@ class CeleryWorkers:
             raise MissingKeyError(failure.message)
         is_outage = failure.kind == "outage"
         if is_outage:
+            self._outage_at = time.monotonic()
             self._monitor.waiting("WaitingForStore", f"Waiting for the store. {failure.message}")
         else:
             log.warning("A task failed on its worker: %s", failure.message)
@@ -102,9 +106,11 @@ class CeleryWorkers:
             log.warning("A task sent %.0f s ago is lost, and goes out again.", seconds)
             self._monitor.attempts["lost"] += 1
             self._on_lost(seconds)
-        status = self._monitor.status()
-        if status.seconds_without_progress < 3 or status.reason == "WaitingForStore":
-            return
+        idle = self._monitor.status().seconds_without_progress
+        if idle >= _WAIT_WORTH_TELLING_SECONDS and time.monotonic() - self._outage_at > 10:
+            self._tell_why(attempts)
+
+    def _tell_why(self, attempts: Attempts) -> None:
         if attempts.any_held():
             self._monitor.waiting("WorkersBusy", "Workers are busy with a long task.")
         else:

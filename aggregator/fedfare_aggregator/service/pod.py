@@ -27,10 +27,10 @@ log = logging.getLogger(__name__)
 class Pod:
     """`files` is the job's prefix in the `bucket`, and `store` the same with endless patience."""
 
-    def __init__(self, settings: PodSettings) -> None:
+    def __init__(self, settings: PodSettings, shutdown: Shutdown) -> None:
         self.settings = settings
         self.monitor = Monitor(time.monotonic)
-        self.shutdown = Shutdown()
+        self.shutdown = shutdown
         self.broker = Broker(settings.redis_url, settings.key)
         self.bucket = S3Store(settings.store)
         self.files = self.bucket.under(settings.key.store_prefix)

@@ -1,13 +1,12 @@
 """Copies an object, or a folder of objects, from S3 to this machine."""
 
+import configparser
 import hashlib
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-from minio.credentials.providers import AWSConfigProvider
 from minio.helpers import check_object_name
 
 from fedfare_core.errors import InputError
@@ -42,18 +41,34 @@ def aws_settings(bucket: str, variables: Mapping[str, str]) -> StoreSettings:
     """Keys come from the variables, else from ~/.aws/credentials, and never from the network."""
     region = variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION") or "us-east-1"
     endpoint = variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL")
-    access_key = variables.get("AWS_ACCESS_KEY_ID", "")
-    secret_key = variables.get("AWS_SECRET_ACCESS_KEY", "")
-    token = variables.get("AWS_SESSION_TOKEN")
-    if access_key and not secret_key:
-        raise InputError("AWS_ACCESS_KEY_ID is set, so AWS_SECRET_ACCESS_KEY must be too.")
-    if not access_key:
-        file, profile = variables.get("AWS_SHARED_CREDENTIALS_FILE"), variables.get("AWS_PROFILE")
-        with suppress(ValueError):
-            found = AWSConfigProvider(file, profile).retrieve()
-            access_key, secret_key, token = found.access_key, found.secret_key, found.session_token
+    keys = variables if variables.get("AWS_ACCESS_KEY_ID") else _profile(variables)
+    access_key, secret_key = (
+        keys.get(f"AWS_{k}", "") for k in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
+    )
+    if bool(access_key) != bool(secret_key):
+        raise InputError(
+            "Only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set. Set both."
+        )
     endpoint = endpoint or f"https://s3.{region}.amazonaws.com"
+    token = keys.get("AWS_SESSION_TOKEN")
     return StoreSettings(endpoint, bucket, region, access_key, secret_key, token)
+
+
+def _profile(variables: Mapping[str, str]) -> dict[str, str]:
+    """A profile of the credentials file, whose keys are the variables' names in lower case."""
+    file = Path(variables.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials").expanduser()
+    profiles = configparser.RawConfigParser(inline_comment_prefixes=("#", ";"))
+    name = variables.get("AWS_PROFILE")
+    try:
+        profiles.read(file, encoding="utf-8-sig")
+    except (configparser.Error, UnicodeError):
+        # The error would quote a line, which may hold a secret.
+        raise InputError(f"{file} is not a credentials file. Run `aws configure`.") from None
+    if profiles.has_section(name or "default"):
+        return {key.upper(): text.strip("\"'") for key, text in profiles.items(name or "default")}
+    if name:
+        raise InputError(f"AWS_PROFILE is {name}, and {file} has no such profile.")
+    return {}
 
 
 def fetch(store: S3Store, key: str, into: Path) -> Path | None:

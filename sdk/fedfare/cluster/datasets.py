@@ -27,9 +27,8 @@ class PutData(Record):
 
 def find_source(source: str) -> tuple[Path, str]:
     """The file or folder to put, and its own name. A named set is downloaded if need be."""
-    locator = LocalLocator(Path())
-    if source in DOWNLOADS and not Path(source).exists():
-        return named_folder(source, locator), source
+    if source in DOWNLOADS:
+        return named_folder(source, LocalLocator(Path())), source
     if source == "digits" and not Path(source).exists():
         raise InputError("digits comes with Fedfare, so a job on a cluster reads it as it is.")
     if "://" in source or not Path(source).expanduser().exists():
