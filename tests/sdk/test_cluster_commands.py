@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import urllib3
@@ -193,4 +194,13 @@ def test_each_mistake_gets_one_message(author, api_server, kube, kube_namespace,
     refused(author("data", "put", "row.csv"), "Did you mean 'rows.csv'?")
     refused(author("data", "put", "rows.csv", "-n", "default"), "Ask for the edit role")
     elsewhere = author("data", "put", "rows.csv", "-n", "none", kubeconfig=api_server.kubeconfig)
-    refused(elsewhere, "namespace none has no Secret")
+    refused(elsewhere, "has no namespace none")
+
+
+def test_a_new_namespaces_secret_is_waited_for_but_not_for_ever(kube, kube_namespace, monkeypatch):
+    monkeypatch.setattr(connection, "time", SimpleNamespace(sleep=lambda _: None))
+    with pytest.raises(InputError, match="Check that Fedfare's operator is running"):
+        connection.author_secret(kube, kube_namespace)
+    late = {"metadata": {"name": AUTHOR_SECRET, "namespace": kube_namespace}, "data": {"a": "Yg=="}}
+    connection.time.sleep = lambda _: kube.create(SECRET, late)
+    assert connection.author_secret(kube, kube_namespace) == {"a": "b"}

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import time
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,7 +11,7 @@ import urllib3
 from minio.credentials.credentials import Credentials
 from minio.signer import presign_v4
 
-from fedfare_core.cluster.kinds import SECRET, SERVICE
+from fedfare_core.cluster.kinds import NAMESPACE, SECRET, SERVICE, Object
 from fedfare_core.cluster.kube import Kube, KubeError, raise_if_refused
 from fedfare_core.cluster.names import AUTHOR_SECRET
 from fedfare_core.errors import InputError
@@ -19,11 +20,12 @@ from fedfare_core.store.settings import StoreSettings
 
 _SERVICE_HOST = re.compile(r"([a-z0-9-]+)\.([a-z0-9-]+)\.svc(\..*)?")
 _SIGNATURE_SECONDS = 3600
+_SECRET_WAIT_SECONDS = 20
 
 
 def author_secret(kube: Kube, namespace: str) -> dict[str, str]:
     try:
-        secret = kube.get(SECRET, namespace, AUTHOR_SECRET)
+        secret = _awaited_secret(kube, namespace)
     except KubeError as error:
         if error.status == 401:
             raise InputError(f"{kube.server} does not accept your kubeconfig. Log in.") from None
@@ -35,10 +37,28 @@ def author_secret(kube: Kube, namespace: str) -> dict[str, str]:
         raise
     if secret is None:
         raise InputError(
-            f"The namespace {namespace} has no Secret {AUTHOR_SECRET}. Check that the namespace "
-            "exists, and that Fedfare's operator is running and serves it."
+            f"The namespace {namespace} has no Secret {AUTHOR_SECRET}. Check that Fedfare's "
+            "operator is running, and serves this namespace."
         )
     return {key: base64.b64decode(text).decode() for key, text in secret.get("data", {}).items()}
+
+
+def _awaited_secret(kube: Kube, namespace: str) -> Object | None:
+    """The operator makes it some seconds after the namespace appears, or the operator itself."""
+    for _ in range(_SECRET_WAIT_SECONDS):
+        if secret := kube.get(SECRET, namespace, AUTHOR_SECRET):
+            return secret
+        if _is_missing(kube, namespace):
+            raise InputError(f"The cluster has no namespace {namespace}. Choose another with -n.")
+        time.sleep(1)
+    return None
+
+
+def _is_missing(kube: Kube, namespace: str) -> bool:
+    try:
+        return kube.get(NAMESPACE, None, namespace) is None
+    except KubeError:
+        return False  # Not everyone may ask.
 
 
 def author_store(kube: Kube, namespace: str) -> S3Store:
