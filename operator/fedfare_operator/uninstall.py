@@ -27,5 +27,5 @@ def remove_job_pods(kube: Kube, namespace: str | None) -> bool:
 
 
 if __name__ == "__main__":
-    while remove_job_pods(Kube.connect(), sys.argv[1] or None):
+    while remove_job_pods(Kube.connect(), "".join(sys.argv[1:]) or None):
         time.sleep(_SETTLE_SECONDS)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 
 import pytest
 
@@ -53,6 +54,14 @@ def test_the_mnist_example_gives_an_author_the_model_of_a_local_run(
     assert jobs.status("mnist")["accuracy"] == round(local["accuracy"], 4)
     fedfare_json("model", "get", "flj/mnist", "--out", tmp_path / "cluster", **as_author)
     assert model_in(tmp_path / "cluster") == model_in(tmp_path / "local")
+
+
+def test_an_author_puts_a_large_file_through_the_api_servers_proxy(as_author, tmp_path):
+    file = tmp_path / "sites a+b 100%.npz"
+    file.write_bytes(random.Random(0).randbytes(70 * 2**20))
+    # The second call finds the first one's checksum in the store.
+    puts = [fedfare_json("data", "put", file, **as_author) for _ in range(2)]
+    assert [put["uploaded"] for put in puts] == [1, 0]
 
 
 def test_a_disturbed_job_with_its_own_model_ends_as_an_undisturbed_one(jobs, tmp_path):
