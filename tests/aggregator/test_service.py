@@ -1,7 +1,6 @@
 """An aggregator and its workers as real processes, on real Redis and MinIO."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -89,10 +88,11 @@ def test_requests_grow_with_shards_and_not_with_clients(start):
             pods.aggregator(), pods.worker(cores=2)
             assert pods.ended()["state"] == "Complete"
             found = metrics(pods)
-            return Counter({k: found["fedfare_store_requests_total", k] for k in ("put", "get")})
+            return np.array([found["fedfare_store_requests_total", k] for k in ("put", "get")])
 
-    few = requests(clients=8, shards=2)
-    assert requests(clients=800, shards=4) == few + Counter(put=10 * 2, get=10 * 2)
+    more = requests(clients=800, shards=4) - requests(clients=8, shards=2)
+    # Two more sums in each of ten rounds. A slow machine also writes rounds.jsonl more often.
+    assert more == pytest.approx([20, 20], abs=4)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ def test_an_account_has_only_its_own_rights(api_server, kube_namespace):
     assert refusal.value.status == 403
 
 
+def test_a_named_context_needs_no_current_one(api_server, tmp_path):
+    (tmp_path / "config").write_text(api_server.kubeconfig.read_text().replace("current-", "no-"))
+    assert Kube.connect(tmp_path / "config", "test").list(CONFIG_MAP, "none") == []
+    with pytest.raises(InputError, match="name tset"):
+        Kube.connect(tmp_path / "config", "tset")
+
+
 def test_a_cluster_that_is_down_is_named(api_server, tmp_path):
     url = f"https://127.0.0.1:{free_port()}"
     (tmp_path / "config").write_text(api_server.kubeconfig.read_text().replace(api_server.url, url))

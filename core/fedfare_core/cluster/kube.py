@@ -17,6 +17,7 @@ import yaml
 from kubernetes import config
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
+from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from fedfare_core.cluster.kinds import Kind, Object
 from fedfare_core.errors import FedfareError, InputError
@@ -58,13 +59,15 @@ class Kube:
             config.load_incluster_config(configuration)
             return cls(configuration, _OWN_NAMESPACE.read_text().strip())
         try:
-            config.load_kube_config(files, context, configuration)
-            contexts, current = config.list_kube_config_contexts(files)
+            merged = KubeConfigMerger(files)
+            loader = KubeConfigLoader(
+                merged.config, context, config_base_path=None, config_persister=merged.save_changes
+            )
+            loader.load_and_set(configuration)
         except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
             cause = " ".join(str(error).split())
             raise InputError(f"Cannot use the kubeconfig {files}: {cause}") from None
-        chosen = next((each for each in contexts if each["name"] == context), current)
-        return cls(configuration, chosen["context"].get("namespace") or "default")
+        return cls(configuration, loader.current_context["context"].get("namespace") or "default")
 
     def get(self, kind: Kind, namespace: str | None, name: str) -> Object | None:
         with _absence_allowed():

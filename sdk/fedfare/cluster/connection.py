@@ -19,7 +19,8 @@ from fedfare_core.store.s3 import S3Store
 from fedfare_core.store.settings import StoreSettings
 
 _SERVICE_HOST = re.compile(r"([a-z0-9-]+)\.([a-z0-9-]+)\.svc(\..*)?")
-_SIGNATURE_SECONDS = 3600
+# As long as S3 accepts a signed header, which allows for a clock that is off.
+_SIGNATURE_SECONDS = 900
 _SECRET_WAIT_SECONDS = 20
 
 
