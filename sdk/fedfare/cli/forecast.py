@@ -81,7 +81,7 @@ def forecast(
     if as_json:
         typer.echo(result.to_json(), nl=False)  # as bytes, it is UTF-8 in any locale
     else:
-        typer.echo(forecast_text(result).encode(sys.stdout.encoding, errors="replace"))
+        print(forecast_text(result))
     if html:
         print(f"\nThe report is {html}", file=sys.stderr)
 
