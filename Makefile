@@ -9,6 +9,7 @@ demo: setup
 
 test: lint
 	infra/install-servers
+	infra/install-focus-validator
 	infra/install-chromium
 	$(VENV)/bin/pytest
 
@@ -18,13 +19,31 @@ lint: setup
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+bench: setup .tools/pfl
+	infra/install-servers
+	$(VENV)/bin/python -m benchmarks.rounds
+	$(VENV)/bin/python -m benchmarks.algorithms
+	$(VENV)/bin/python -m benchmarks.distributed
+	$(VENV)/bin/python -m benchmarks.billing
+	$(VENV)/bin/python -m benchmarks.forecast
+
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: requirements.lock pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fedfare needs Python 3.11 or later. Name one with make PYTHON=python3.12.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fedfare needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --requirement requirements.lock
 	$(PIP) install --no-deps --no-build-isolation --editable .
 	touch $@
 
--include infra/cluster.mk
+.tools/pfl: | setup
+	$(PIP) install --no-warn-conflicts --target $@ pfl==0.6.0 $$(grep -E '^(numpy|mpmath)==' requirements.lock)
+
+# Resolves pyproject.toml's ranges afresh. torch keeps its version: results repeat within one build.
+lock:
+	$(PYTHON) -m venv --clear .tools/lock
+	.tools/lock/bin/pip install --quiet $$(grep '^torch==' requirements.lock) '.[cluster,dev]'
+	sed -i.old '2,$$d' requirements.lock && rm requirements.lock.old
+	.tools/lock/bin/pip freeze --exclude fedfare | sed 's/+cpu$$//' | grep -vE '^(nvidia|cuda|triton)' >> requirements.lock
+
+include infra/cluster.mk

@@ -8,7 +8,8 @@ spec:
   data:
     source: mnist
     client: mnist/train-writers.txt
-  clients: {perRound: 50}
-  local: {epochs: 2, learningRate: 0.1}
+  clients: {perRound: 20}
+  local: {learningRate: 0.1}
+  server: {momentum: 0.9}
   evaluate: {every: 5}
-  stop: {rounds: 50}
+  stop: {rounds: 60}

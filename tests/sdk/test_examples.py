@@ -14,7 +14,7 @@ LEAST_ACCURACY = {
     "own-model/job.yaml": 0.95,
     "own-algorithm/job.yaml": 0.9,
     "mnist.yaml": 0.97,
-    "mnist-writers.yaml": 0.94,
+    "mnist-writers.yaml": 0.92,
     # The commonest of its five labels is 45% of the rows.
     "hospitals.yaml": 0.52,
 }

@@ -1,6 +1,7 @@
 """Turns rows of the data into the tensors that a model takes, and scores its outputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from fedfare_core.data import Part
 from fedfare_core.tensors import Array
 
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+_MOST_VALUES_ON_A_GPU = 2**27
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,20 @@ class Feed:
     """0 for a regression."""
 
     def inputs(self, rows: Array) -> Tensor:
-        features = torch.from_numpy(self.rows.features(rows.ravel(), _NUMPY[self.input_dtype]))
+        if self.device.type != "cpu" and self.rows.x.size <= _MOST_VALUES_ON_A_GPU:
+            features = self._all_inputs[torch.tensor(rows.ravel(), device=self.device)]
+        else:
+            features = self._gather(rows.ravel())
+        return features.view(*rows.shape, *self.shape)
+
+    @cached_property
+    def _all_inputs(self) -> Tensor:
+        return self._gather(slice(None))
+
+    def _gather(self, rows: Array | slice) -> Tensor:
+        features = torch.from_numpy(self.rows.features(rows, _NUMPY[self.input_dtype]))
         # The copy is aligned by torch. BLAS may round differently at another alignment.
-        return features.to(self.device, copy=True).view(*rows.shape, *self.shape)
+        return features.to(self.device, copy=True)
 
     def labels(self, rows: Array) -> Tensor:
         """A class for each row, or a last dimension of a regression's targets."""

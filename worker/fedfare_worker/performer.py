@@ -68,6 +68,7 @@ class _LoadedJob:
         shape, outputs = tuple(dataset.info.sample_shape), dataset.info.outputs
         module, self._code_digest = build_model(spec.model, spec.seed, shape, outputs, code_folder)
         self._feed = fit_feed(module.to(self._device), dataset, self._device)
+        self._test_feed = replace(self._feed, rows=dataset.test)
         self._resident = Resident(module)
         self._engine = Fastest(self._resident, self._feed)
         self._fetch = lru_cache(2)(lambda key: Tensors.from_bytes(store.get(key)))
@@ -92,8 +93,7 @@ class _LoadedJob:
             case TrainTask():
                 return self._shards.train(task, self._weights(task.model))
             case EvaluateTask():
-                feed = replace(self._feed, rows=self._dataset.test)
-                return evaluate(self._scoring(task.model), feed, task)
+                return evaluate(self._scoring(task.model), self._test_feed, task)
             case SurveyTask():
                 return survey(self._scoring(task.model), self._feed, self._shards.partition, task)
 
