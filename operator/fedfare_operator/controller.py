@@ -93,7 +93,7 @@ class Controller:
             self._queue.add(self._release_pods, *_by_job(pod))
 
     def _namespace_changed(self, namespace: Object, deleted: bool) -> None:
-        if deleted:
+        if deleted or "deletionTimestamp" in namespace["metadata"]:
             self._queue.add(self._sweep, after=_SWEEP_DELAY_SECONDS)
         else:
             self._queue.add(self._serve_authors, namespace["metadata"]["name"])

@@ -23,6 +23,8 @@ from fedfare_operator.status import JobStatus
 
 _ACTIVE_SECONDS = 10.0
 _SOON_SECONDS = 2.0
+# No answer, another writer, or a busy server: these say nothing about the job.
+_PASSING_STATUSES = (0, 409, 429, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,9 @@ def _obstacle(error: Exception, *, has_trained: bool) -> Verdict:
         return error.verdict
     if isinstance(error, UnavailableError):
         return Verdict("Stalled", error.reason, str(error))
-    if isinstance(error, KubeError) and error.status == 403:
-        return refusal(str(error))
-    if isinstance(error, KubeError) and error.status != 422:
+    if isinstance(error, KubeError) and error.status in _PASSING_STATUSES:
         raise error
+    if isinstance(error, KubeError) and error.status != 422:
+        return refusal(str(error))
     # A bad edit of a job that is under way can be undone, and should not cost it its progress.
     return Verdict("Stalled" if has_trained else "Failed", "InvalidJob", str(error))

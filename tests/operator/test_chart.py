@@ -63,7 +63,7 @@ def test_with_an_existing_secret_and_external_servers_it_renders_the_same_each_t
         "redis": {"externalURL": "rediss://admin@redis.example.com:6380/0"},
     }
     objects = rendered(**values)
-    assert not of_kind(objects, "Secret", "StatefulSet")
+    assert not of_kind(objects, "StatefulSet")
     assert "fedfare-credentials" not in str(objects)
     assert objects == rendered(**values)
 

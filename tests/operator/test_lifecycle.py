@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fedfare_core.cluster.kinds import CONFIG_MAP, DEPLOYMENT, FLJOB, POD, SECRET, SERVICE
+from fedfare_core.cluster.kinds import CONFIG_MAP, DEPLOYMENT, FLJOB, POD, SECRET, SERVICE, Kind
 from fedfare_core.spec import parse_job
 from tests.jobs import job
 from tests.servers.process import wait_until
@@ -119,6 +119,37 @@ def test_a_mistake_that_the_crd_lets_through_fails_the_job_at_once(jobs, name, s
     jobs.create(name, **spec)
     assert cause in jobs.wait(name, state="Failed", reason="InvalidJob")["message"]
     assert not jobs.children(DEPLOYMENT, name)
+
+
+def test_a_bad_edit_of_a_job_that_has_trained_can_be_undone(jobs):
+    jobs.create("undo")
+    before = jobs.deployment("undo", "worker")["spec"]
+    body = {"metadata": {"name": "undo", "namespace": jobs.namespace}, "status": {"round": 5}}
+    jobs.kube.apply(FLJOB, body, "test", "status")
+    status = jobs.change("undo", workers={"nodeSelector": {"not a label": "x"}})
+    assert (status["state"], status["reason"]) == ("Stalled", "InvalidJob")
+    assert jobs.change("undo", workers={"nodeSelector": None})["state"] == "Pending"
+    assert jobs.deployment("undo", "worker")["spec"] == before
+
+
+def test_a_quota_on_the_jobs_own_objects_shows_in_its_status(jobs):
+    quota, none = Kind("v1", "ResourceQuota", "resourcequotas"), {"count/services": "0"}
+    metadata = {"name": "none", "namespace": jobs.namespace}
+    jobs.kube.create(quota, {"metadata": metadata, "spec": {"hard": none}})
+    counted = {"metadata": metadata, "status": {"hard": none, "used": none}}
+    jobs.kube.apply(quota, counted, "test", "status")
+    try:
+        jobs.create("quota")
+        status = jobs.wait("quota", state="Stalled", reason="QuotaExceeded")
+    finally:
+        jobs.kube.delete(quota, jobs.namespace, "none")
+    assert "count/services" in status["message"]
+
+
+def test_an_aggregator_takes_the_workers_image_for_an_algorithm_of_the_users(jobs):
+    jobs.create("algorithm", algorithm={"factory": "mine:Mine"}, workers={"image": "mine"})
+    pod = jobs.deployment("algorithm", "aggregator")["spec"]["template"]["spec"]
+    assert pod["containers"][0]["image"] == "mine"
 
 
 def test_code_is_waited_for_and_then_kept_as_it_was(jobs):
