@@ -24,6 +24,7 @@ class Span(NamedTuple):
 ALWAYS = Span(0, int(datetime(9000, 1, 1, tzinfo=UTC).timestamp()))
 
 
+@lru_cache(maxsize=256)
 def utc(time: int) -> str:
     """Such as 2026-12-01T08:30:00Z."""
     day, second = divmod(time, DAY)

@@ -71,7 +71,9 @@ nodeSelector: {}
 tolerations: []
 
 billing:
-  enabled: false
+  # Without it, jobs have no cost and cannot have a budget.
+  enabled: true
+  # A built-in price book.
   prices: us-east-1
   # The text of a price book of your own: --set-file billing.priceBook=FILE.
   priceBook: ""

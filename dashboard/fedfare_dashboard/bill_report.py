@@ -8,9 +8,10 @@ from markupsafe import Markup
 
 from fedfare_billing.money import dollars, total
 from fedfare_billing.periods import DAY, Span, by_month, month_of, utc
-from fedfare_billing.reports.charges import Charge, Kind
+from fedfare_billing.reports.charges import Charge
 from fedfare_billing.reports.grouping import SHARED, account_name
-from fedfare_billing.reports.statement import Statement, costs_by_kind, split
+from fedfare_billing.reports.statement import Statement, costs_by_kind
+from fedfare_billing.reports.tariff import Kind
 from fedfare_dashboard.charts import Series, Stack, bar_chart, column_chart, line_chart
 from fedfare_dashboard.page import render
 from fedfare_dashboard.scales import Axis, dollar_tick, percent_tick
@@ -25,9 +26,9 @@ def bill_report(statement: Statement, *, every_line: bool = False) -> str:
     charges = statement.charges
     kinds = costs_by_kind(charges)
     groups = [(name, cost, costs_by_kind(own)) for name, cost, own in statement.groups]
-    accounts = split(charges, lambda each: each.account.id).values()
     itemised = [
-        (account_name(own[0].account), total(each.cost for each in own), own) for own in accounts
+        (account_name(account), total(each.cost for each in own), own)
+        for account, own in statement.accounts
     ]
     itemised.sort(key=lambda entry: -entry[1])
     shown = itemised if every_line else list(_within(itemised, _MOST_LINES))
@@ -36,7 +37,7 @@ def bill_report(statement: Statement, *, every_line: bool = False) -> str:
         statement=statement,
         kinds=kinds,
         groups=groups,
-        jobs=sum(bool(own[0].account.name) for own in accounts),
+        jobs=sum(bool(account.name) for account, _ in statement.accounts),
         shared=kinds.get("Shared") or next((cost for name, cost, _ in groups if name == SHARED), 0),
         repeated=total(each.cost for each in charges if each.repeated),
         itemised=shown,
@@ -88,13 +89,17 @@ def _over_time(charges: Sequence[Charge], period: Span, legend: Sequence[Kind]) 
         period = Span(min(each.start for each in charges), max(each.end for each in charges))
     monthly = period.end - period.start > _MOST_DAYS * DAY
     sums: defaultdict[tuple[int, Kind], float] = defaultdict(float)
+    by_span: defaultdict[tuple[int, int, Kind], float] = defaultdict(float)
     for charge in charges:
-        start, end, cost = charge.start, max(charge.end, charge.start + 1), float(charge.cost)
+        first, last = charge.start // DAY, (charge.end - 1) // DAY
+        span = (charge.start, charge.end) if first < last else (first * DAY, first * DAY + 1)
+        by_span[*span, charge.kind] += float(charge.cost)
+    for (start, end, kind), cost in by_span.items():
         if monthly:
-            sums[month_of(start).start, charge.kind] += cost
+            sums[month_of(start).start, kind] += cost
             continue
         for day in range(start - start % DAY, end, DAY):
-            sums[day, charge.kind] += cost * (min(end, day + DAY) - max(start, day)) / (end - start)
+            sums[day, kind] += cost * (min(end, day + DAY) - max(start, day)) / (end - start)
     if monthly:
         places = {month_of(span.start).start: utc(span.start)[:7] for span in by_month(*period)}
     else:

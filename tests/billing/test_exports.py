@@ -8,10 +8,13 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedfare_billing.bill import Bill
-from fedfare_billing.money import total
+from fedfare_billing.money import plain, total
 from fedfare_billing.periods import Span
+from fedfare_billing.reports import cells
 from fedfare_billing.reports.as_csv import as_csv
 from fedfare_billing.reports.as_focus import as_focus
 from fedfare_billing.reports.as_json import as_json
@@ -70,6 +73,19 @@ def test_a_gap_is_in_the_json_and_the_csv(ledger):
     assert [(row["item"], row["cost"]) for row in _rows(as_csv(made))] == [("Gap", "")]
 
 
+@given(st.integers(0, 10**30), st.integers(-30, 5))
+def test_a_number_has_every_digit_and_no_exponent(digits, exponent):
+    amount = Decimal(f"{digits}e{exponent}")
+    assert cells.number(amount) == plain(amount)
+
+
+@given(st.text(st.sampled_from("a ,;\"'\r\n\t\\é{}")))
+def test_any_text_comes_back_from_a_csv_cell(written):
+    assert _rows(f"cell,next\r\n{cells.text('x' + written)},1") == [
+        {"cell": "x" + written, "next": "1"}
+    ]
+
+
 def _failed_rules(text, folder):
     """What the FinOps Foundation's validator says. It exits with 0 whatever it finds."""
     if not (VALIDATOR / ".installed").exists():
@@ -90,7 +106,4 @@ def test_the_official_validator_passes_the_focus_file_and_fails_a_wrong_one(ledg
     apart, spread = (as_focus(bill(ledger, spread_shared=each)) for each in (False, True))
     text = apart + spread.partition("\n")[2]
     assert _failed_rules(text, tmp_path) == {"InvoiceId-C-005-C"}  # which every value fails
-    assert any(
-        "ServiceCategory" in rule
-        for rule in _failed_rules(text.replace("Compute", "CPU"), tmp_path)
-    )
+    assert "BillingCurrency-C-000-M" in _failed_rules(text.replace(",USD,", ",dollars,"), tmp_path)

@@ -10,8 +10,8 @@ from fedfare_billing.meters.pods import end_of, see_pod
 from fedfare_billing.money import rounded
 from fedfare_billing.periods import HOUR, utc
 from fedfare_billing.prices import load_book
-from fedfare_billing.reports.charges import Rate
 from fedfare_billing.reports.pod_prices import GIB, pod_prices
+from fedfare_billing.reports.tariff import Rate
 from fedfare_billing.usage import Size
 from fedfare_core.errors import InputError
 from tests.billing.sightings import T0, bill, pod, record_pods, terms
@@ -111,6 +111,6 @@ def test_a_pod_deleted_between_crashes_ends_at_its_deletion():
 
 @given(st.integers(0, 10**25), st.sampled_from([1, 2 * 10**9, 3_600_000, GIB * HOUR * 730]))
 def test_a_quantity_is_rounded_as_everywhere_else(usage, unit_size):
-    quantity, _, price, cost = Rate("unit", unit_size, Decimal("0.004445"), "").applied(usage)
+    quantity, _, price, cost, _ = Rate("unit", unit_size, Decimal("0.004445")).applied(usage, "")
     assert quantity == rounded(Fraction(usage, unit_size))
     assert Fraction(cost) == Fraction(quantity) * Fraction(price)

@@ -31,12 +31,22 @@ import base64, hmac, json, os, time, urllib3
 text = lambda raw: base64.urlsafe_b64encode(raw).rstrip(b"=").decode()
 store = lambda name: os.environ["FEDFARE_STORE_" + name]
 claims = {"exp": int(time.time()) + 600, "sub": store("ACCESS_KEY"), "iss": "prometheus"}
-token = ".".join(text(json.dumps(part).encode()) for part in ({"alg": "HS512", "typ": "JWT"}, claims))
+token = text(b'{"alg": "HS512", "typ": "JWT"}') + "." + text(json.dumps(claims).encode())
 token += "." + text(hmac.digest(store("SECRET_KEY").encode(), token.encode(), "sha512"))
 url, headers = store("ENDPOINT") + "/minio/v2/metrics/bucket", {"Authorization": "Bearer " + token}
 answer = urllib3.request("GET", url, headers=headers)
 assert answer.status == 200, answer.data
 print(answer.data.decode())
+"""
+# Run in a worker's pod, so that it dies holding a shard: otherwise it finishes that, and leaves.
+FREEZE = """
+import psutil
+pool = psutil.Process(1).children()
+for _ in range(600):
+    if any(all(child.cpu_percent(0.05) > 10 for _ in range(2)) for child in pool):
+        break
+for child in pool:
+    child.suspend()
 """
 
 
@@ -107,11 +117,12 @@ def _disturb(jobs, billing):
     jobs.change("paid", budget={"maxUSD": 10})
 
     def goes_on():
-        return jobs.wait_for_round("paid", jobs.status("paid").get("round", 0) + 20)["round"]
+        return jobs.wait_for_round("paid", jobs.status("paid").get("round", 0) + 3)["round"]
 
     def kill_worker():
         pods = (each["metadata"] for each in jobs.pods("paid", "worker"))
         name = next(each["name"] for each in pods if "deletionTimestamp" not in each)
+        run("kubectl", "exec", "--namespace", jobs.namespace, name, "--", "python", "-c", FREEZE)
         jobs.kube.delete(POD, jobs.namespace, name, gracePeriodSeconds=0)
 
     goes_on()
@@ -138,7 +149,8 @@ def test_a_disturbed_jobs_bill_is_exact_and_outlives_it(kube, new_jobs, tmp_path
         request.addfinalizer(stopwatch.done.set)
         before = counts.at_rest()
 
-        jobs.create("paid", stop={"rounds": 10**6}, budget={"maxUSD": 1e-6}, **small_pods())
+        spec = {"local": {"epochs": 400}, "stop": {"rounds": 10**6}, "budget": {"maxUSD": 1e-6}}
+        jobs.create("paid", **spec, **small_pods())
         kube.patch(FLJOB, namespace, "paid", {"metadata": {"labels": {"team": namespace}}})
         _disturb(jobs, billing)
         wait_until(lambda: jobs.status("paid")["billing"]["closed"], "the bill to close", 300)
@@ -148,7 +160,7 @@ def test_a_disturbed_jobs_bill_is_exact_and_outlives_it(kube, new_jobs, tmp_path
         )
         assert by_billing == by_minio
         usage = billing.usage(ALWAYS, namespace, "paid")
-        assert sum(row.number for row in usage.requests) > by_minio.total() / 2
+        assert sum(row.number for row in usage.requests) > 2 * jobs.status("paid")["round"]
         watched = {uid: stopwatch.stopped[uid] - at for uid, at in stopwatch.started.items()}
         billed = {pod.uid: pod.end - pod.start for pod in usage.pods}
         print(dict(by_minio), [(billed.get(uid), round(s, 1)) for uid, s in watched.items()])

@@ -1,5 +1,6 @@
 """The controller's HTTP API. All but the health check need a token: the store's, or a reader's."""
 
+import gc
 import hmac
 from collections.abc import Callable, Mapping
 from typing import Annotated
@@ -29,6 +30,8 @@ def make_app(
     clock: Clock,
     posted: Callable[[], Mapping[JobKey, Posted]] = dict,
 ) -> FastAPI:
+    # A month's usage is 100,000 tuples, and Python would search them for cycles every 700.
+    gc.set_threshold(200_000)
     app = FastAPI(openapi_url=None)
 
     async def audit(request: Request) -> Response:

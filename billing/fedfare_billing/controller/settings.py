@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from fedfare_billing.prices import DEFAULT_BOOK, load_book
-from fedfare_billing.reports.charges import Tariff
+from fedfare_billing.reports.tariff import Tariff
 from fedfare_billing.usage import FARGATE, Terms
 from fedfare_core.cluster.billing_access import BILLING_PORT
 from fedfare_core.errors import InputError

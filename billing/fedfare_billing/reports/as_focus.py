@@ -1,21 +1,22 @@
 """A statement as a FOCUS 1.2 file, which FinOps tools read. A row is a line."""
 
 import json
-from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from functools import lru_cache
 
-from fedfare_billing.money import plain
 from fedfare_billing.periods import month_of, utc
-from fedfare_billing.reports.as_csv import as_text, csv_text
-from fedfare_billing.reports.charges import Charge, Kind
-from fedfare_billing.reports.statement import Statement, split
+from fedfare_billing.reports.cells import number, text
+from fedfare_billing.reports.charges import Charge
+from fedfare_billing.reports.grouping import SHARED
+from fedfare_billing.reports.statement import Statement
+from fedfare_billing.reports.tariff import Kind
 
 _COLUMNS = (
     *("BilledCost", "ContractedCost", "EffectiveCost", "ListCost", "ListUnitPrice"),
-    *("PricingQuantity", "PricingUnit", "ConsumedQuantity", "ConsumedUnit"),
-    *("ChargeDescription", "ChargePeriodStart", "ChargePeriodEnd"),
-    *("BillingPeriodStart", "BillingPeriodEnd", "RegionId", "ResourceId"),
-    *("ServiceCategory", "ServiceSubcategory", "ServiceName", "SubAccountId", "Tags"),
+    *("PricingQuantity", "PricingUnit", "ConsumedQuantity", "ConsumedUnit", "ChargeDescription"),
+    *("ChargePeriodStart", "ChargePeriodEnd", "BillingPeriodStart", "BillingPeriodEnd"),
+    *("ServiceCategory", "ServiceSubcategory", "ServiceName"),
+    *("RegionId", "ResourceId", "SubAccountId", "Tags"),
 )
 # Nobody invoices these amounts, and the issuer and provider must not read as AWS.
 _CONSTANTS = {
@@ -30,16 +31,16 @@ _CONSTANTS = {
     "ProviderName": "Fedfare",
     "PublisherName": "Fedfare",
 }
-_PODS = ("Compute", "Containers", "Fedfare pods")
-_STORE = ("Storage", "Object Storage", "Fedfare store")
-_SERVICES: dict[Kind, tuple[str, str, str]] = {
+_PODS = "Compute,Containers,Fedfare pods"
+_STORE = "Storage,Object Storage,Fedfare store"
+_SERVICES: dict[Kind, str] = {
     "CPU": _PODS,
     "Memory": _PODS,
     "GPU": _PODS,
     "Requests": _STORE,
     "Storage": _STORE,
-    "Egress": ("Networking", "Network Connectivity", "Fedfare egress"),
-    "Shared": ("Other", "Other (Other)", "Fedfare platform"),
+    "Egress": "Networking,Network Connectivity,Fedfare egress",
+    "Shared": "Other,Other (Other),Fedfare platform",
 }
 # FOCUS calls 2³⁰ bytes a GiB.
 _UNITS = {
@@ -54,45 +55,43 @@ _UNITS = {
 
 
 def as_focus(statement: Statement) -> str:
-    return csv_text((*_COLUMNS, *_CONSTANTS), _rows(statement))
-
-
-def _rows(statement: Statement) -> Iterator[Sequence[str]]:
-    constants = tuple(_CONSTANTS.values())
-    for charges in split(statement.charges, lambda each: each.account.id).values():
-        account = charges[0].account
+    rows = [",".join((*_COLUMNS, *_CONSTANTS))]
+    constants = ",".join(_CONSTANTS.values())
+    for account, charges in statement.accounts:
         job = {"fedfare.dev/job": account.name} if account.name else {}
-        tags = (account.labels or {}) | job
-        whose = (as_text(account.namespace or "shared"), json.dumps(tags) if tags else "")
-        path = "/".join(filter(None, (account.namespace or "shared", account.name, account.uid)))
-        for charge in charges:
-            cost, quantity, unit = _number(charge.cost), _number(charge.quantity), _unit(charge)
-            month = month_of(charge.start)
-            yield (
-                *(cost, cost, cost, cost, _number(charge.unit_price)),
-                *(quantity, unit, quantity, unit),
-                _description(charge),
-                *(utc(charge.start), utc(charge.end), utc(month.start), utc(month.end)),
-                as_text(charge.terms.book.region),
-                as_text(f"{path}/{charge.resource}" if charge.resource else path),
-                *_SERVICES[charge.kind],
-                *whose,
-                *constants,
+        tags, namespace = (account.labels or {}) | job, account.namespace or SHARED
+        path = "/".join(filter(None, (namespace, account.name, account.uid)))
+        whose = f"{text(namespace)},{text(json.dumps(tags)) if tags else ''},{constants}"
+        for c in charges:
+            book, resource = c.terms.book, f"{path}/{c.resource}" if c.resource else path
+            rows.append(
+                f"{_what(c)},"
+                f"{_when(c.start, c.end)},{_SERVICES[c.kind]},"
+                f"{text(book.region)},{text(resource)},{whose}"
             )
+    return "\r\n".join([*rows, ""])
 
 
-def _description(charge: Charge) -> str:
-    """In ASCII, which the validator demands."""
-    text = f"{charge.item} ({charge.note})" if charge.note else charge.item
-    return as_text(text.replace("† ", "").encode("ascii", "replace").decode())
+def _what(charge: Charge) -> str:
+    used = f"{_decimal(charge.quantity)},{_unit(charge.unit, charge.terms.book.gb_bytes)}"
+    costs = f"{_decimal(charge.cost)}," * 4
+    description = f"{charge.item} ({charge.note})" if charge.note else charge.item
+    if not description.isascii():  # which the validator demands
+        description = description.replace("† ", "").encode("ascii", "replace").decode()
+    return f"{costs}{_decimal(charge.unit_price)},{used},{used},{text(description)}"
 
 
-def _number(amount: Decimal) -> str:
+@lru_cache(maxsize=16)
+def _unit(unit: str, gb_bytes: int) -> str:
+    return _UNITS.get(unit, "Units").format(gb="GiB" if gb_bytes == 2**30 else "GB")
+
+
+@lru_cache(maxsize=16)
+def _when(start: int, end: int) -> str:
+    return ",".join(map(utc, (start, end, *month_of(start))))
+
+
+def _decimal(amount: Decimal) -> str:
     """Always with a point, or a reader that guesses types takes a column for integers."""
-    text = plain(amount)
-    return text if "." in text else f"{text}.0"
-
-
-def _unit(charge: Charge) -> str:
-    gb = "GiB" if charge.terms.book.gb_bytes == 2**30 else "GB"
-    return _UNITS.get(charge.unit, "Units").replace("{gb}", gb)
+    written = number(amount)
+    return written if "." in written else f"{written}.0"

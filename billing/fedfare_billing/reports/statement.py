@@ -1,21 +1,22 @@
 """A statement: the lines of a job, or of a window, with all that a reader needs to trust them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
-from typing import TypeVar, get_args
+from itertools import groupby
+from operator import attrgetter
+from typing import get_args
 
 from fedfare_billing.money import dollars, total
 from fedfare_billing.periods import ALWAYS, Span, month_of, utc
-from fedfare_billing.reports.charges import Charge, Kind, charges
+from fedfare_billing.reports.charges import Charge, charges
 from fedfare_billing.reports.grouping import SHARED, account_name, grouping
 from fedfare_billing.reports.progress import Progress, progress
 from fedfare_billing.reports.shared import spread
+from fedfare_billing.reports.tariff import Kind
 from fedfare_billing.usage import FARGATE, Account, Gap, Terms, Usage
-
-K = TypeVar("K")
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 _COUNTED_BY = {
@@ -86,21 +87,20 @@ class Statement:
         return f"Label {by[len('label:') :]}" if by.startswith("label") else by.capitalize()
 
     @cached_property
+    def accounts(self) -> list[tuple[Account, list[Charge]]]:
+        """Each account with its lines, which `charges` holds side by side."""
+        runs = (list(lines) for _, lines in groupby(self.charges, attrgetter("account.id")))
+        return [(lines[0].account, lines) for lines in runs]
+
+    @cached_property
     def groups(self) -> list[tuple[str, Decimal, list[Charge]]]:
         """Each group's name, total and lines: the dearest first, and the shared cost last."""
         name_of = grouping(self.by or "job")
         groups: defaultdict[str, list[Charge]] = defaultdict(list)
-        for lines in split(self.charges, lambda each: each.account.id).values():
-            groups[name_of(lines[0].account)] += lines
+        for account, lines in self.accounts:
+            groups[name_of(account)] += lines
         named = [(name, total(each.cost for each in own), own) for name, own in groups.items()]
         return sorted(named, key=lambda group: (group[0] == SHARED, -group[1], group[0]))
-
-
-def split(lines: Iterable[Charge], key: Callable[[Charge], K]) -> dict[K, list[Charge]]:
-    parts = defaultdict(list)
-    for line in lines:
-        parts[key(line)].append(line)
-    return parts
 
 
 def costs_by_kind(lines: Iterable[Charge]) -> dict[Kind, Decimal]:

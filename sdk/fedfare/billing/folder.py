@@ -13,9 +13,10 @@ from fedfare_billing.money import Amount, times, total
 from fedfare_billing.periods import ALWAYS, Span
 from fedfare_billing.prices import PriceBook, built_in_books, load_book
 from fedfare_billing.reports.as_json import GAP_NOTE
-from fedfare_billing.reports.charges import Charge, Kind
+from fedfare_billing.reports.charges import Charge
 from fedfare_billing.reports.progress import Progress, Reached, progress
 from fedfare_billing.reports.statement import Statement
+from fedfare_billing.reports.tariff import Kind
 from fedfare_billing.usage import Account, Terms, Training
 from fedfare_core import outputs
 from fedfare_core.cluster.diary import Milestone, whole_percent

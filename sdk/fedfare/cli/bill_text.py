@@ -7,7 +7,7 @@ from fedfare.cli.tables import printable, table
 from fedfare_billing.money import dollars, grouped
 from fedfare_billing.reports.charges import Charge
 from fedfare_billing.reports.grouping import account_name
-from fedfare_billing.reports.statement import Statement, costs_by_kind, split
+from fedfare_billing.reports.statement import Statement, costs_by_kind
 
 
 def bill_text(statement: Statement, *, every_line: bool) -> str:
@@ -36,11 +36,10 @@ def bill_text(statement: Statement, *, every_line: bool) -> str:
 
 def _lines(statement: Statement) -> str:
     rows: list[Sequence[str]] = [("Item", "Quantity", "", "Unit price", "Cost", "")]
-    for _, _, charges in statement.groups:
-        for own in split(charges, lambda each: each.account.id).values():
-            if statement.by is not None:
-                rows.append((account_name(own[0].account), *[""] * 5))
-            rows += _rows(own, "  " * (statement.by is not None))
+    for account, own in sorted(statement.accounts, key=lambda each: account_name(each[0])):
+        if statement.by is not None:
+            rows.append((account_name(account), *[""] * 5))
+        rows += _rows(own, "  " * (statement.by is not None))
     rows.append(("Total", "", "", "", dollars(statement.total), f"${grouped(statement.total)}"))
     return table(rows, "<><<><")
 
