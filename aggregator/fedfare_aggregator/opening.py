@@ -3,7 +3,8 @@
 Nothing in the store changes until every check has passed.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 from fedfare_aggregator.books import Books
@@ -11,20 +12,23 @@ from fedfare_aggregator.checkpoints import Checkpoint, Checkpoints
 from fedfare_aggregator.dispatch import Dispatcher
 from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.fleet.devices import Fleet
-from fedfare_aggregator.fleet.trace import read_trace
-from fedfare_aggregator.history import History
+from fedfare_aggregator.fleet.trace import Trace, read_trace
 from fedfare_aggregator.identity import IDENTITY_FILE, Identity
-from fedfare_aggregator.progress import Progress, stop_reason
+from fedfare_aggregator.inheritance import inherit
+from fedfare_aggregator.progress import Progress
 from fedfare_core import outputs
 from fedfare_core.algorithms import make_algorithm
 from fedfare_core.data import Dataset, Locator, cohort_size, summarise
 from fedfare_core.errors import InputError
 from fedfare_core.population import clients_of, partition_of
-from fedfare_core.spec import FLJob, job_yaml
+from fedfare_core.spec import FLJob, Spec, job_yaml
 from fedfare_core.spec.simulation import Simulation
-from fedfare_core.store import MissingKeyError, Store
+from fedfare_core.store import Store
 from fedfare_core.tasks import Workers
 from fedfare_core.tensors import Tensors
+
+# Centralized training has one client, which is always there.
+_ONE_MACHINE = Simulation(availability=1)
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,8 @@ def open_run(
 ) -> tuple[Federation, Checkpoint]:
     spec, dataset = job.spec, inputs.dataset
     algorithm, algorithm_digest = make_algorithm(spec, inputs.code_folder)
-    simulation = spec.simulation or Simulation(speed=1, bandwidth=1, availability=1)
-    trace = {}
-    if simulation.trace:
-        trace = read_trace(inputs.locator.locate(simulation.trace, "simulation.trace"))
-    weights = read_weights(spec.model.weights, inputs.locator)
-    partition = partition_of(spec, dataset)
-    dispatcher = Dispatcher(store, workers)
+    trace, weights = _read_trace(spec, inputs.locator), _read_weights(spec, inputs.locator)
+    partition, dispatcher = partition_of(spec, dataset), Dispatcher(store, workers)
     info, first = dispatcher.describe(weights)
     contents = {
         "the data": dataset.info.fingerprint.encode(),
@@ -62,75 +61,41 @@ def open_run(
     identity.check_against(store)
 
     start = checkpoints.latest()
-    if start is None and spec.resume_from and inputs.parent:
-        start = _inherit(job, identity, first, inputs.parent, store)
-    if start is None:
-        dispatcher.frozen, model = first.only(info.frozen), first.only(info.trained + info.buffers)
-        tensors = Tensors.join(model=model, frozen=dispatcher.frozen)
-        start = Checkpoint(
-            Progress(first_loss=_first_loss(dispatcher, model, dataset)), Books(), tensors, b""
-        )
-    dispatcher.frozen = start.tensors.part("frozen")
+    if start is None and inputs.parent:
+        start = inherit(spec, identity, first, inputs.parent, store)
+    dispatcher.frozen = start.tensors.part("frozen") if start else first.only(info.frozen)
+    start = start or _beginning(dispatcher, first.only(info.trained + info.buffers), dataset)
 
     store.put(IDENTITY_FILE, identity.to_json())
     store.put(outputs.JOB_FILE, job_yaml(job).encode())
     store.put(outputs.ENCODING_FILE, dataset.encoding)
     if spec.algorithm.name != "centralized":
         store.put(outputs.PARTITION_FILE, summarise(partition, dataset).to_json())
-    fleet = Fleet(simulation, spec.seed, partition.count, trace)
+    fleet = Fleet(spec.simulation or _ONE_MACHINE, spec.seed, partition.count, trace)
     cohort = cohort_size(clients_of(spec, dataset))
     return Federation(spec, algorithm, partition, cohort, fleet, info, dispatcher), start
 
 
-def read_weights(reference: str | None, locator: Locator) -> bytes | None:
-    if reference is None:
+def _read_trace(spec: Spec, locator: Locator) -> Trace:
+    reference = spec.simulation and spec.simulation.trace
+    return read_trace(locator.locate(reference, "simulation.trace")) if reference else {}
+
+
+def _read_weights(spec: Spec, locator: Locator) -> bytes | None:
+    if (reference := spec.model.weights) is None:
         return None
-    path = locator.locate(reference, "model.weights")
     try:
-        return path.read_bytes()
+        return locator.locate(reference, "model.weights").read_bytes()
     except OSError as error:
         raise InputError(f"model.weights: cannot read {reference}: {error.strerror}.") from None
 
 
-def _first_loss(dispatcher: Dispatcher, model: Tensors, dataset: Dataset) -> float:
+def _beginning(dispatcher: Dispatcher, model: Tensors, dataset: Dataset) -> Checkpoint:
     score, _ = dispatcher.evaluate(model, len(dataset.test))
-    if not score.loss < float("inf"):
+    if not (math.isfinite(score.loss) and model.is_finite()):
         raise InputError(
-            "model: before any training, its loss on the test rows is not finite. Check its "
-            "starting weights, and the scale of the data."
+            "model: before any training, its weights or its loss on the test rows are not finite. "
+            "Check its starting weights, and the scale of the data."
         )
-    return score.loss / score.rows
-
-
-def _inherit(
-    job: FLJob, identity: Identity, first: Tensors, parent: Store, store: Store
-) -> Checkpoint:
-    """The parent's last checkpoint, with its history and what it points to copied over."""
-    name = job.spec.resume_from
-    try:
-        result = outputs.Result.from_json(parent.get(outputs.RESULT_FILE), parent)
-    except MissingKeyError:
-        raise InputError(f"resumeFrom: {name} is not a finished job ({parent}).") from None
-    earlier, start = Identity.stored(parent), Checkpoints(parent).latest()
-    if result.state == "Suspended" or earlier is None or start is None:
-        raise InputError(f"resumeFrom: {name} has not finished, or left no checkpoint.")
-    theirs = start.tensors.part("model") | start.tensors.part("frozen")
-    if {n: a.shape for n, a in theirs.items()} != {n: a.shape for n, a in first.items()}:
-        raise InputError(f"resumeFrom: {name} has another model. Copy its model section.")
-    if reason := stop_reason(job.spec.stop, start.progress):
-        raise InputError(
-            f"stop: the rounds of {name} count too, and it has met this already. {reason.message} "
-            "Raise stop."
-        )
-    same_state = ("metadata.", "resumeFrom", "evaluate.", "model.", "local.learningRate")
-    if not all(changed.startswith(same_state) for changed in identity.differences(earlier)):
-        # Moments and clients' states belong to the training that made them.
-        tensors = Tensors.join(
-            model=start.tensors.part("model"), frozen=start.tensors.part("frozen")
-        )
-        start = replace(
-            start, tensors=tensors, books=Books(clock=start.books.clock, turns=start.books.turns)
-        )
-    for key in {*History(parent, start.progress.round).keys(), *start.books.blobs()}:
-        store.put(key, parent.get(key))
-    return start
+    tensors = Tensors.join(model=model, frozen=dispatcher.frozen)
+    return Checkpoint(Progress(first_loss=score.loss / score.rows), Books(), tensors, b"")

@@ -65,6 +65,10 @@ class Progress(Record):
             changes["since_best"] = self.since_best + 1
         return self.model_copy(update=changes)
 
+    def without_scores(self) -> "Progress":
+        """For training on with other data, on which the scores so far say nothing."""
+        return Progress(round=self.round, uploads=self.uploads, first_loss=self.first_loss)
+
     def is_sound(self, loss: float) -> bool:
         return math.isfinite(loss) and loss <= _EXPLOSION * max(self.first_loss, 1)
 

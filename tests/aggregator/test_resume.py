@@ -183,7 +183,11 @@ def test_each_stop_condition(tmp_path):
 
 @pytest.mark.parametrize("every", [1, 1000])
 def test_a_run_that_diverges_fails_and_keeps_its_last_good_model(tmp_path, every):
-    spec = {"model": {"hidden": []}, "server": {"learningRate": 3000.0}, "evaluate": {"every": every}}
+    spec = {
+        "model": {"hidden": []},
+        "server": {"learningRate": 3000.0},
+        "evaluate": {"every": every},
+    }
     failed = train(tmp_path / "failed", stop={"rounds": 50}, **spec)
     assert (failed.result.state, failed.result.reason) == ("Failed", "Diverged")
     assert "diverged" in failed.records[-1].note

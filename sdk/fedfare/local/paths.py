@@ -1,45 +1,39 @@
 """Makes a job's paths absolute, so that the `job.yaml` in its run folder is a valid job there."""
 
+import os
 from pathlib import Path
 
+from fedfare_billing.prices import built_in_books
 from fedfare_core.spec import FLJob, with_sections
-from fedfare_core.spec.base import Section
 from fedfare_core.spec.data import NAMED_SETS
 from fedfare_core.user_code import is_file
 
-_PATHS = {
-    "data": ("source", "test", "client"),
-    "model": ("weights", "factory"),
-    "algorithm": ("factory",),
-    "simulation": ("trace",),
-    "forecast": ("prices",),
-}
-
 
 def anchored(job: FLJob, base: Path) -> FLJob:
-    sections: dict[str, Section] = {}
-    for name, fields in _PATHS.items():
-        if (section := getattr(job.spec, name)) is not None:
-            paths = {
-                f: _absolute(f, getattr(section, f), base) for f in fields if _is_path(section, f)
-            }
-            sections[name] = section.model_copy(update=paths)
-    return with_sections(job, **sections)
+    """A path that does not exist stays as it was written, for the message that says so."""
+    names = {*NAMED_SETS, *built_in_books()}
 
+    def path(value: str) -> str:
+        found = base / value.replace("\\", "/")
+        return str(found.resolve()) if value not in names and os.access(found, os.F_OK) else value
 
-def _is_path(section: Section, field: str) -> bool:
-    value = getattr(section, field)
-    if field == "client":
-        # A table has a label, and its `client` is a column.
-        return value is not None and getattr(section, "label") is None  # noqa: B009
-    return value is not None and value not in NAMED_SETS and (field != "factory" or is_file(value))
+    def code(reference: str) -> str:
+        source, _, name = reference.rpartition(":")
+        return f"{path(source)}:{name}" if is_file(reference) else reference
 
-
-def _absolute(field: str, value: str, base: Path) -> str:
-    """What does not exist stays as it was written, for the message that says so."""
-    path, _, name = value.rpartition(":") if field == "factory" else (value, "", "")
-    found = base / path
-    try:
-        return f"{found.resolve()}{':' if name else ''}{name}" if found.exists() else value
-    except OSError:
-        return value
+    # A table has a label, and its `client` is a column.
+    client = {} if job.spec.data.label else {"client": path}
+    anchors = {
+        "data": {"source": path, "test": path, **client},
+        "model": {"weights": path, "factory": code},
+        "algorithm": {"factory": code},
+        "simulation": {"trace": path},
+        "forecast": {"prices": path},
+    }
+    for name, fields in anchors.items():
+        section = getattr(job.spec, name)
+        for field, anchor in fields.items():
+            if value := getattr(section, field, None):
+                section = section.model_copy(update={field: anchor(value)})
+        job = with_sections(job, **{name: section})
+    return job

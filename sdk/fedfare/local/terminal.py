@@ -5,6 +5,7 @@ import time
 from types import FrameType
 from typing import Self
 
+from pydantic.alias_generators import to_camel
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
@@ -37,14 +38,8 @@ class Terminal(Watcher):
         self._task = self._bar.add_task("Preparing the data and the model", total=None)
         self._logged_at = float("-inf")
         self._quality = ""
-        unused = [
-            Spec.model_fields[f].alias
-            for f in _CLUSTER_FIELDS
-            if f in job.spec.model_fields_set
-            and getattr(job.spec, f) != Spec.model_fields[f].get_default(call_default_factory=True)
-        ]
-        if unused:
-            self._console.print(f"These apply on a cluster only: {', '.join(map(str, unused))}.")
+        if unused := _cluster_settings(job.spec):
+            self._console.print(f"These apply on a cluster only: {', '.join(unused)}.")
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -99,9 +94,9 @@ def summary(job: FLJob, finished: Finished) -> str:
         rows["By client"] = (
             f"median {clients.median:.2%}, worst tenth {clients.worst_tenth:.2%}, on their own rows"
         )
-    rows["Rounds"] = f"{result.rounds:,}" + (
-        f", with {result.uploads:,} uploads" * bool(result.uploads)
-    )
+    rows["Rounds"] = f"{result.rounds:,}"
+    if result.uploads:
+        rows["Rounds"] += f", with {result.uploads:,} uploads"
     if job.spec.simulation:
         rows["Rounds"] += f", in {duration_text(result.simulated_seconds)} of simulated time"
     rows["Model"] = (
@@ -111,6 +106,13 @@ def summary(job: FLJob, finished: Finished) -> str:
     rows["Report"] = str(finished.folder / REPORT_FILE)
     lines = "".join(f"  {name:<10} {value}\n" for name, value in rows.items())
     return f"{job.metadata.name}: {result.state}. {result.message}\n{lines}"
+
+
+def _cluster_settings(spec: Spec) -> list[str]:
+    plain = Spec(data=spec.data)
+    return [
+        to_camel(name) for name in _CLUSTER_FIELDS if getattr(spec, name) != getattr(plain, name)
+    ]
 
 
 def _clock_text(seconds: float) -> str:

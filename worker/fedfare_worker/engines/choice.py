@@ -24,7 +24,7 @@ class Fastest(Engine):
         # For each past row, a factored layer costs inputs + outputs, where a stacked one pays for
         # its small matmuls in proportion to inputs × outputs. The factor is measured.
         sizes = [(layer.inputs, layer.outputs) for layer in layers or []]
-        self._few_rows = 1.5 * sum(i * o for i, o in sizes) / max(1, sum(i + o for i, o in sizes))
+        self._few_rows = 1.2 * sum(i * o for i, o in sizes) / max(1, sum(i + o for i, o in sizes))
 
     def engine_for(self, training: Training, trainee: Trainee) -> Engine:
         if not self._dense or training.optimizer != "sgd" or training.momentum:
