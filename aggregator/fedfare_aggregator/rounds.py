@@ -1,5 +1,6 @@
 """Plays one round after another: trains, evaluates, and notices when training has failed."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,7 +38,9 @@ class Rounds:
         self.failure: Ending | None = None
         self._spec, self._dispatcher = federation.spec, federation.dispatcher
         self._dataset, self._clock = dataset, clock
-        self._first = self._newest = (start.progress.round, self.server.model)
+        self._first = (start.progress.round, self.server.model)
+        # A model that was not evaluated shows that it is bad only in the round after its own.
+        self._recent = deque([self._first], maxlen=2)
         self._evaluated: Evaluated | None = None
 
     @property
@@ -58,15 +61,15 @@ class Rounds:
 
     def last_good(self) -> Evaluated:
         """The newest model whose test loss is sound."""
-        if self._evaluated and self._evaluated.evaluation.round == self._newest[0]:
-            return self._evaluated
-        newest = self._evaluate(*self._newest)
-        if self.progress.is_sound(newest.evaluation.loss):
-            return newest
+        for number, model in reversed(self._recent):
+            if self._evaluated and self._evaluated.evaluation.round == number:
+                break
+            if self.progress.is_sound((recent := self._evaluate(number, model)).evaluation.loss):
+                return recent
         return self._evaluated or self._evaluate(*self._first)
 
     def _attempt(self, step: Callable[[], None]) -> None:
-        number = self._newest[0] + 1
+        number = self._recent[-1][0] + 1
         try:
             step()
         except DivergedError as error:
@@ -93,7 +96,7 @@ class Rounds:
                 f"The last {progress.abandoned_in_a_row:,} rounds all changed nothing. "
                 f"{tally.abandoned} Lower simulation.minReports, or raise roundTimeoutSeconds."
             )
-        self._newest = (progress.round, self.server.model)
+        self._recent.append((progress.round, self.server.model))
 
     def _evaluate(self, number: int, model: Tensors) -> Evaluated:
         score, by_class = self._dispatcher.evaluate(model, len(self._dataset.test))

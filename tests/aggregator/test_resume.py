@@ -3,11 +3,12 @@
 import json
 from itertools import islice
 
+import numpy as np
 import pytest
 
 from fedfare_aggregator import history
 from fedfare_core.errors import InputError
-from tests.training import open_run, train
+from tests.training import client_data, open_run, train
 
 PHONES = {"profile": "phones"}
 EVERYONE = {"count": 12}
@@ -183,14 +184,17 @@ def test_each_stop_condition(tmp_path):
 
 @pytest.mark.parametrize("every", [1, 1000])
 def test_a_run_that_diverges_fails_and_keeps_its_last_good_model(tmp_path, every):
+    # Each round overshoots the minimum, to three times as far on its other side.
     spec = {
-        "model": {"hidden": []},
-        "server": {"learningRate": 3000.0},
+        "data": client_data(tmp_path, [(np.ones((2, 1)), np.ones(2))], "regression"),
+        "model": {"factory": "tests.models:scalar"},
+        "clients": None,
+        "local": {"learningRate": 2},
         "evaluate": {"every": every},
     }
     failed = train(tmp_path / "failed", stop={"rounds": 50}, **spec)
     assert (failed.result.state, failed.result.reason) == ("Failed", "Diverged")
     assert "diverged" in failed.records[-1].note
-    kept = int(failed.result.message.split("The model of round ")[1].split()[0])
-    assert 0 < kept < failed.result.rounds
-    assert failed.model_bytes == train(tmp_path / "good", stop={"rounds": kept}, **spec).model_bytes
+    # The loss starts at 1, and is 9 times as much after each round.
+    assert "The model of round 3 is kept" in failed.result.message
+    assert (failed.model["weight"].item(), failed.result.loss) == (28, 729)
