@@ -6,7 +6,6 @@ killed run leaves a bill that shows its gap.
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedfare_billing.bill import Bill
-from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill, resumed
+from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill, local_prices, resumed
 from fedfare_billing.prices import PriceBook, load_book
 from fedfare_billing.processes import Processes
 from fedfare_core.errors import InputError
@@ -28,7 +27,10 @@ _LOST = f"{USAGE_FILE} was lost or damaged. What earlier runs used is missing fr
 
 
 class LocalMeter:
-    """Counts from its creation, but touches the folder only inside `with`."""
+    """Counts from its creation, but touches the folder only inside `with`.
+
+    Without a `book`, a folder that has a bill keeps its prices.
+    """
 
     def __init__(
         self,
@@ -36,21 +38,21 @@ class LocalMeter:
         book: PriceBook | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._book = book or load_book()
+        self._book, self._is_book_chosen = local_prices(book or load_book()), book is not None
         self._earlier = LocalUsage()
-        local_bill(self._earlier, self._book)  # refuses a book that lacks a price, before any work
         self._store = FolderStore(folder)
         self._clock = clock
         self._started_at = _now()
         self._processes = Processes(clock())
-        self._counted: Counter[str] = Counter()
-        self._counters: list[Mapping[Any, int]] = [self._counted]
+        self._counters: list[Mapping[Any, int]] = []
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_measuring, name="meter", daemon=True)
 
     def __enter__(self) -> Self:
         self._earlier = self._saved_usage()
+        if self._earlier.book and not self._is_book_chosen:
+            self._book = self._earlier.book
         self._save()
         self._thread.start()
         return self
@@ -68,12 +70,8 @@ class LocalMeter:
                 self._processes.add(pid)
 
     def watch_requests(self, requests: Requests) -> None:
-        """Count a store's `requests`, which go on growing."""
+        """Count the `requests` of a store or of workers, which go on growing."""
         self._counters.append(requests)
-
-    def add_requests(self, requests: Mapping[Any, int]) -> None:
-        """Count requests that were made elsewhere, such as those in a worker's reply."""
-        self._counted.update(requests)
 
     def measure(self) -> None:
         """Read the processes now. Call it before workers end: afterwards they cannot be read."""
@@ -97,6 +95,7 @@ class LocalMeter:
             lists=earlier.lists + count("list"),
             deletes=earlier.deletes + count("delete"),
             gaps=earlier.gaps,
+            book=self._book,
         )
 
     def _saved_usage(self) -> LocalUsage:

@@ -10,9 +10,14 @@ from fedfare_core.documents import Document
 
 USAGE_FILE = "usage.json"
 
+_PRICES = ("fargate-vcpu-hour", "fargate-gb-hour", "s3-put-1000", "s3-get-1000")
+
 
 class LocalUsage(Document):
-    """Times are UTC. `open` says that the run had not ended at its last measurement."""
+    """Times are UTC. `open` says that the run had not ended at its last measurement.
+
+    `book` is what its bill was priced from, so that a resume keeps the prices.
+    """
 
     core_milliseconds: NonNegativeInt = 0
     memory_byte_seconds: NonNegativeInt = 0
@@ -24,6 +29,13 @@ class LocalUsage(Document):
     measured_at: AwareDatetime | None = None
     open: bool = False
     gaps: tuple[str, ...] = ()
+    book: PriceBook | None = None
+
+
+def local_prices(book: PriceBook) -> PriceBook:
+    """The part of a book that a local bill uses. A book that lacks any of it is refused."""
+    prices = {key: book.price(key) for key in _PRICES}
+    return book.model_copy(update={"prices": prices, "instances": {}})
 
 
 def resumed(usage: LocalUsage) -> LocalUsage:
@@ -39,12 +51,12 @@ def resumed(usage: LocalUsage) -> LocalUsage:
 
 def local_bill(usage: LocalUsage, book: PriceBook) -> Bill:
     """Measured use at the prices of Fargate and S3. A DELETE is free."""
-    core_seconds = Fraction(usage.core_milliseconds, 1000)
+    core, memory, put, get = map(book.price, _PRICES)
     lines = [
-        book.price("fargate-vcpu-hour").line("CPU", core_seconds),
-        book.price("fargate-gb-hour").line("Memory", usage.memory_byte_seconds),
-        book.price("s3-put-1000").line("Store requests: PUT, LIST", usage.puts + usage.lists),
-        book.price("s3-get-1000").line("Store requests: GET", usage.gets),
+        core.line("CPU", Fraction(usage.core_milliseconds, 1000)),
+        memory.line("Memory", usage.memory_byte_seconds),
+        put.line("Store requests: PUT, LIST", usage.puts + usage.lists),
+        get.line("Store requests: GET", usage.gets),
     ]
     notes = list(usage.gaps)
     if usage.open:

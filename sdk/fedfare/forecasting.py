@@ -1,10 +1,12 @@
 """The three starting points of a forecast: bare numbers, a job's file, or a run's folder."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedfare_billing.forecast import Inputs
+from fedfare_billing.forecast.sweeps import check_inputs
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import JOB_FILE, RESULT_FILE, ROUNDS_FILE, Result, read_rounds
 from fedfare_core.spec import load_job
@@ -14,7 +16,8 @@ def forecast_inputs(start: Path | None, options: Mapping[str, Any]) -> tuple[Inp
     """The inputs, and the name of what they describe."""
     if start is None:
         return Inputs.of(options), "Federated or centralized?"
-    return _of_run(start, options) if start.is_dir() else _of_job(start, options)
+    is_run = os.path.isdir(start)  # noqa: PTH112 (Path's raises for a name that is too long)
+    return _of_run(start, options) if is_run else _of_job(start, options)
 
 
 def _of_job(path: Path, options: Mapping[str, Any]) -> tuple[Inputs, str]:
@@ -22,6 +25,7 @@ def _of_job(path: Path, options: Mapping[str, Any]) -> tuple[Inputs, str]:
     # Bad options are refused before the slow step, and a given size spares that step.
     inputs = Inputs.of(options, job, model_bytes=1, folder=path.parent)
     if inputs.given.model_size is None:
+        check_inputs(inputs)
         from fedfare.local.describe import describe_model  # loads the data, and starts a worker
 
         model_bytes = describe_model(job, path.parent).model_bytes
@@ -42,6 +46,8 @@ def _of_run(folder: Path, options: Mapping[str, Any]) -> tuple[Inputs, str]:
     lines = _read(folder / ROUNDS_FILE).splitlines(keepends=True)
     records = list(read_rounds(lines, folder / ROUNDS_FILE))
     if result.state != "Complete" or not records:
+        if result.state == "Failed":
+            mend = f"To forecast from its job alone, name {folder / JOB_FILE}."
         raise InputError(f"The run in {folder} did not complete: {result.message} {mend}")
     return Inputs.of(options, job, result.model_bytes, records, folder), job.metadata.name
 

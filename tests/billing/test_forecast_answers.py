@@ -76,6 +76,7 @@ def test_retraining_repeats_training_and_rollout_but_not_the_month():
         ("roundsPerDay=0.5,100", "rounds_per_day", [0.5, 100]),
         ("population=1,000,000; 12M", "population", [1_000_000, 12_000_000]),
         ("rounds=1,000, 2,000", "rounds", [1000, 2000]),
+        ("model-size=15KB, 1,500KB,20MB", "model_size", [15_000, 1_500_000, 20_000_000]),
         ("rollout=s3,CDN", "rollout", ["s3", "cdn"]),
         ("prices=ap-south-1,majeed-2022", "prices", ["ap-south-1", "majeed-2022"]),
         ("servers.portal.count=0,2", "servers.portal.count", ["0", "2"]),
@@ -104,7 +105,7 @@ def test_a_run_replaces_the_guesses_with_what_it_measured_up_to_the_target():
         reported=lambda number: 8 if number <= 9 else 1,
         bytes_down=10 * 100_000,
         late=1,
-        bytes_up=9 * 50_000,
+        bytes_up=9 * 40_000,
         simulated_seconds=lambda number: 600.0 * number,
     )
     phones = job(forecast={"targetAccuracy": 0.9}, simulation={"profile": "phones"})
@@ -112,14 +113,62 @@ def test_a_run_replaces_the_guesses_with_what_it_measured_up_to_the_target():
     measured = {
         "model_size": MODEL_BYTES,
         "download_size": 100_000,
-        "update_size": 50_000,
+        "update_size": 45_000,
         "rounds": 9,
         "rounds_per_day": 144,
         "lost_updates": 0.2,
     }
     assert [assumed(result)[name][0] for name in result.measured] == list(measured.values())
-    assert result.federated == priced(**measured).federated
+    # Phones are there for 30% of the day, and then call in every five minutes.
+    assert assumed(result)["checkInsPerDay"] == (86.4, "job")
+    assert result.federated == priced(**measured, check_ins_per_day=86.4).federated
     assert "The run first reached 90% in round 9." in result.notes
+
+
+@pytest.mark.parametrize("late_uploads", [3, 0], ids=["late ones upload", "as in CO-OP"])
+def test_the_runs_own_cohort_gives_back_its_bytes_each_way(late_uploads):
+    up = (6 + late_uploads) * MODEL_BYTES
+    rounds = records(5, reported=6, late=3, dropped=1, bytes_up=up)
+    fleet = Inputs.of({"devices_per_round": 6}, job(), MODEL_BYTES, rounds).fleet
+    assert fleet.downloads * fleet.download_size == 5 * 10 * MODEL_BYTES
+    assert fleet.updates * fleet.update_size == 5 * up
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "stop", "rounds", "note"),
+    [
+        ({"name": "coop"}, {"uploads": 5000}, (5000, "job"), "is one update"),
+        ({"name": "fedbuff", "buffer": 3}, {"uploads": 10}, (4, "job"), "buffer of 3 updates"),
+        ({"name": "fedbuff"}, {"uploads": 900, "rounds": 7}, (7, "job"), "buffer of 10 updates"),
+        ({"name": "fedavg"}, {"uploads": 5000}, (200, "default"), "stops on uploads"),
+    ],
+)
+def test_a_job_that_stops_on_uploads(algorithm, stop, rounds, note):
+    stopped = job(algorithm=algorithm, clients=None, stop={"rounds": None} | stop)
+    result = forecast_job(stopped, MODEL_BYTES)
+    assert assumed(result)["rounds"] == rounds
+    assert note in " ".join(result.notes)
+
+
+def test_the_cohort_that_is_checked_is_the_one_that_is_priced():
+    few = job(algorithm={"name": "coop"}, clients=None, forecast={"population": 100})
+    check_forecast(few)
+    assert assumed(forecast_job(few, MODEL_BYTES))["registered"][0] == 100
+    many = job(algorithm={"name": "fedbuff", "buffer": 700}, forecast={"registered": 600})
+    for check in (check_forecast, lambda job: forecast_job(job, MODEL_BYTES)):
+        with pytest.raises(InputError, match=r"cohort of 700 .* the 600 registered"):
+            check(many)
+
+
+def test_a_varied_book_starts_where_it_was_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jobs").mkdir()
+    for name, folder in (("typed", tmp_path), ("beside-the-job", tmp_path / "jobs")):
+        (folder / "b.yaml").write_text(f"{{name: {name}, date: 2027-01-01, base: us-east-1}}")
+    vary = {"vary": ["prices=b.yaml"]}
+    for options, name in ((vary, "typed"), ({"prices": "us-east-1"}, "beside-the-job")):
+        inputs = Inputs.of(options, job(forecast=vary), MODEL_BYTES, folder=tmp_path / "jobs")
+        assert forecast(inputs).vary[0].rows[0].text.startswith(name)
 
 
 def test_measured_traffic_keeps_its_share_of_another_model_size():
@@ -182,6 +231,7 @@ def test_a_small_population_caps_the_registered_devices():
         ({"model_size": "-5KB"}, "--model-size: it cannot be negative"),
         ({"model_size": "0"}, "--model-size: it should be at least 1"),
         ({"devices_per_round": "600k"}, "cohort of 600,000 .* the 500,000 registered"),
+        ({"registered": "100"}, "A cohort of 500 .* the 100 registered"),
         ({"registered": "13M"}, "13,000,000 registered .* population of 12,000,000"),
         ({"lost_updates": "20"}, "--lost-updates: it should be less than 1"),
         ({"rollout": "cnd"}, "--rollout: .* Did you mean 'cdn'"),

@@ -1,9 +1,11 @@
 """The cost model, against the paper, against figures worked by hand, and against a plain loop."""
 
+import math
 from decimal import Decimal
+from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedfare_billing.forecast import Inputs, forecast
@@ -119,17 +121,21 @@ def egress(gigabytes):
     return total
 
 
-@given(st.integers(1, 5000), st.integers(1, 300), st.integers(1, 2000), st.integers(1, 3))
-def test_long_training_matches_a_loop_over_months(rounds, pace, megabytes, trainings):
+@given(*(st.integers(1, most) for most in (5000, 300, 2000, 3, 9)))
+@example(3000, 100, 20, 3, 3)
+@example(730, 12, 20, 1, 2)
+def test_long_training_matches_a_loop_over_months(rounds, pace, megabytes, trainings, rollouts):
     fleet = {"rounds": rounds, "rounds_per_day": pace, "model_size": f"{megabytes}MB"}
-    result = costs(**fleet, trainings=trainings, population="500k", message_size=0, plan_size=0)
-    hours = left = trainings * rounds / pace * 24
-    models = 0
-    while left > 1e-9:
-        sent = min(left, 730) / 24 * pace * 500 * megabytes * 1e6 / GB
+    fleet |= {"trainings": trainings, "rollouts": rollouts, "population": "500k"}
+    result = costs(**fleet, message_size=0, plan_size=0)
+    exact_hours = Fraction(trainings * rounds * 24, pace)
+    hours, models, deployed = float(exact_hours), 0, 0
+    rolled_out_at = [exact_hours * (number + 1) / rollouts for number in range(rollouts)]
+    for start in range(0, math.ceil(hours), 730):
+        sent = min(hours - start, 730) / 24 * pace * 500 * megabytes * 1e6 / GB
+        times = sum(start < hour <= start + 730 for hour in rolled_out_at)
         models += egress(sent)
-        left -= 730
-    deployed = egress(sent + trainings * 500_000 * megabytes * 1e6 / GB) - egress(sent)
+        deployed += egress(sent + times * 500_000 * megabytes * 1e6 / GB) - egress(sent)
     down = cost(result.training, "Models down") - cost(result.training, "Models down, load")
     assert down == pytest.approx(models)
     assert cost(result.deployment, "Model out") == pytest.approx(deployed)

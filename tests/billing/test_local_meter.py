@@ -30,7 +30,7 @@ import sys, time, pathlib
 from fedfare_billing import local_meter
 local_meter.SAVE_SECONDS = 0
 with local_meter.LocalMeter(pathlib.Path(sys.argv[1])) as meter:
-    meter.add_requests({"put": 7})
+    meter.watch_requests({"put": 7})
     print(flush=True)
     sys.stdin.read()
 """
@@ -115,12 +115,26 @@ def test_requests_count_at_once_and_add_up_over_resumes(tmp_path):
             meter.watch_requests(store.requests)
             store.put("a/b", b"")
             store.list("a/")
-            meter.add_requests(Counter(get=3, put=1))
+            meter.watch_requests(Counter(get=3, put=1))
             assert [line.quantity for line in meter.bill().lines[2:]] == [3 * run, 3 * run]
         assert bill_in(tmp_path) == meter.bill()
     usage = usage_in(tmp_path)
     assert (usage.puts, usage.lists, usage.gets, usage.open) == (4, 2, 6, False)
     assert bill_in(tmp_path).notes == []
+
+
+def test_a_resume_keeps_the_prices_unless_it_names_a_book(tmp_path):
+    def billed(book):
+        with LocalMeter(tmp_path, book) as meter:
+            meter.watch_requests({"put": 1000})
+        return bill_in(tmp_path).prices.book, bill_in(tmp_path).lines[2].cost
+
+    own = tmp_path / "own.yaml"
+    own.write_text("{name: own, date: 2027-01-01, base: us-east-1, prices: {s3-put-1000: 1}}")
+    assert billed(load_book(own)) == ("own", 1)
+    own.unlink()
+    assert billed(None) == ("own", 2)
+    assert billed(load_book("ap-south-1")) == ("ap-south-1", Decimal("0.015"))
 
 
 def test_a_killed_run_shows_its_gap_before_and_after_the_resume(tmp_path):
@@ -134,7 +148,7 @@ def test_a_killed_run_shows_its_gap_before_and_after_the_resume(tmp_path):
     assert "still going, or was killed" in note
     for _ in range(2):
         with LocalMeter(tmp_path) as meter:
-            meter.add_requests({"put": 1})
+            meter.watch_requests({"put": 1})
     [note] = bill_in(tmp_path).notes
     assert note.startswith("A run was killed")
     assert usage_in(tmp_path).puts == 9

@@ -46,6 +46,15 @@ def test_bare_numbers_load_nothing_heavy(tmp_path):
     assert not loaded & {"torch", "numpy", "kubernetes", "minio"}
 
 
+def test_validate_loads_no_prices_for_a_plain_section(tmp_path):
+    program = "from fedfare.cli.main import *\ntry: main()\nfinally: print(*sys.modules)"
+    job = job_file(tmp_path, forecast={"population": "5M"})
+    done = subprocess.run([sys.executable, "-c", program, "validate", job], capture_output=True)
+    assert done.returncode == 0
+    assert b"fedfare_billing.forecast.check" in done.stdout
+    assert b"fedfare_billing.prices" not in done.stdout
+
+
 def test_the_text_has_every_assumption_the_answers_and_a_chart():
     text = fedfare(
         "forecast", "--vary", "model-size=15KB,1MB", "--servers", "portal.count=2"
@@ -91,7 +100,8 @@ def test_a_real_run_is_measured_and_has_the_same_forecast_in_its_report(tmp_path
         (["--html", "."], "--html: cannot write"),
         (["nowhere.yaml"], "Cannot read nowhere.yaml"),
         (["."], "has no job.yaml"),
-        (["failed"], "did not complete: It diverged."),
+        (["failed"], "did not complete: It diverged. To forecast from its job alone"),
+        (["x" * 300], "Cannot read xxx"),
     ],
 )
 def test_bad_input_gets_one_line(tmp_path, arguments, message):

@@ -13,7 +13,6 @@ from fedfare_billing.forecast.inputs import Inputs
 from fedfare_billing.forecast.pricing import Costs, Lines, by_part
 from fedfare_billing.forecast.result import Assumption, Federated, FleetForecast, PartCost
 from fedfare_billing.prices.catalogue import DAY
-from fedfare_core.errors import InputError
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.quantities import count_text
 from fedfare_core.spec import FLJob
@@ -33,16 +32,6 @@ def forecast_job(
     no file is opened for the job's author.
     """
     return forecast(Inputs.of({}, job, model_bytes, records, folder))
-
-
-def check_forecast(job: FLJob, folder: Path | None = Path()) -> None:
-    """Refuse, before any training, a `forecast` section that cannot be priced."""
-    try:
-        inputs = Inputs.of({}, job, model_bytes=1, folder=folder)
-        sweeps.costs_of(inputs)
-        sweeps.varied(inputs)
-    except InputError as error:
-        raise InputError(f"spec.forecast: {error}") from None
 
 
 def forecast(inputs: Inputs) -> FleetForecast:
@@ -97,7 +86,7 @@ def _assumptions(inputs: Inputs) -> Iterator[Assumption]:
         source = inputs.source("target_accuracy")
         yield Assumption(name="targetAccuracy", value=target, text=f"{target:g}", source=source)
     book = inputs.book
-    text = str(book.used)
+    text = f"{book.used}; its GB is {book.gb_bytes:,} bytes and its month {book.month_hours} hours"
     yield Assumption(name="prices", value=book.name, text=text, source=inputs.source("prices"))
     for server in inputs.fleet.servers:
         name = f"servers.{server.role}"

@@ -9,8 +9,10 @@ from typing import Any
 from fedfare_billing.prices.catalogue import DAY
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.spec import FLJob, Spec, with_defaults, with_sections
+from fedfare_core.spec.forecast import updates_a_step
 from fedfare_core.spec.simulation import Simulation
 
+_LATE = "updateSize is all the bytes that came up, shared among the updates that were in time."
 _IDEAL = (
     "The run's devices were ideal, so it did not measure the pace. "
     "A job with `simulation: {profile: phones}` does."
@@ -36,15 +38,15 @@ def evidence_of(
     if spec.algorithm.name == "centralized":
         note = "The job is centralized, so it gives the model's size and nothing about rounds."
         return Evidence({"model_size": model_bytes}, notes=(note,))
-    declared = _declared(spec, model_bytes)
+    declared, step_notes = _declared(spec, model_bytes), _step_notes(spec)
     target = target or spec.stop.accuracy
     if not records:
-        note = f"The rounds to {_percent(target or 0)} accuracy are known once the job has run."
-        return Evidence(declared, notes=(note,) if target else ())
+        return Evidence(declared, notes=(*step_notes, *_unknown_rounds(declared, target)))
     counted, note = _up_to_target(records, target)
     timed = simulates_devices(job)
     run = _measured(model_bytes, counted, timed)
-    return replace(run, values=declared | run.values, notes=(note,) if timed else (note, _IDEAL))
+    notes = (*step_notes, note, *run.notes, *(() if timed else (_IDEAL,)))
+    return replace(run, values=declared | run.values, notes=notes)
 
 
 def simulates_devices(job: FLJob) -> bool:
@@ -55,16 +57,37 @@ def simulates_devices(job: FLJob) -> bool:
 
 
 def _declared(spec: Spec, model_bytes: int) -> dict[str, Any]:
-    # A round of an asynchronous algorithm is one merge or one buffer, on a fleet of any size.
-    updates = 1 if spec.algorithm.name == "coop" else spec.algorithm.buffer
-    calls = spec.simulation is not None and spec.simulation.check_in == "server"
-    values = {
-        "model_size": model_bytes,
-        "rounds": spec.stop.rounds,
-        "devices_per_round": updates,
-        "check_in": "server" if calls else None,
-    }
-    return {name: value for name, value in values.items() if value is not None}
+    updates, rounds = updates_a_step(spec.algorithm), spec.stop.rounds
+    if updates and spec.stop.uploads:
+        steps = math.ceil(spec.stop.uploads / updates)
+        rounds = min(steps, rounds or steps)
+    values = {"model_size": model_bytes, "rounds": rounds, "devices_per_round": updates}
+    values_given = {name: value for name, value in values.items() if value is not None}
+    return values_given | _check_ins(spec.simulation or Simulation())
+
+
+def _check_ins(devices: Simulation) -> dict[str, Any]:
+    if devices.check_in == "server":
+        return {"check_in": "server"}
+    if not (devices.check_in_seconds and devices.availability):
+        return {}
+    available = Fraction(str(devices.availability)) * DAY
+    return {"check_ins_per_day": available / Fraction(str(devices.check_in_seconds))}
+
+
+def _step_notes(spec: Spec) -> list[str]:
+    if not (updates := updates_a_step(spec.algorithm)):
+        return []
+    step = "one update" if updates == 1 else f"one buffer of {updates:,} updates"
+    return [f"A round of {spec.algorithm.name} is {step}, and roundsPerDay counts those."]
+
+
+def _unknown_rounds(declared: dict[str, Any], target: float | None) -> list[str]:
+    if target:
+        return [f"The rounds to {_percent(target)} accuracy are known once the job has run."]
+    if "rounds" not in declared:
+        return ["The job stops on uploads, so its rounds are known once it has run."]
+    return []
 
 
 def _measured(model_bytes: int, records: Sequence[RoundRecord], timed: bool) -> Evidence:
@@ -74,15 +97,18 @@ def _measured(model_bytes: int, records: Sequence[RoundRecord], timed: bool) -> 
     selected = sum(record.selected for record in kept)
     reported = sum(record.reported for record in kept)
     values: dict[str, Any] = {"model_size": model_bytes, "rounds": last.round}
-    shares = {}
+    shares, notes = {}, []
     if 0 < reported <= selected and model_bytes > 0:
         values["lost_updates"] = Fraction(selected - reported, selected)
         shares["download_size"] = Fraction(sum(r.bytes_down for r in kept), selected * model_bytes)
-        sent = reported + sum(record.late for record in kept)
-        shares["update_size"] = Fraction(sum(r.bytes_up for r in kept), sent * model_bytes)
+        # Only the updates that count are priced, so they carry the bytes of the late ones.
+        shares["update_size"] = Fraction(sum(r.bytes_up for r in kept), reported * model_bytes)
+        if any(record.late for record in kept):
+            notes.append(_LATE)
     if timed and 0 < last.simulated_seconds < math.inf:
         values["rounds_per_day"] = last.round * DAY / Fraction(str(last.simulated_seconds))
-    return Evidence(values, shares, frozenset({*values, *shares}), round(reported / len(kept)))
+    cohort = round(reported / len(kept))
+    return Evidence(values, shares, frozenset({*values, *shares}), cohort, tuple(notes))
 
 
 def _up_to_target(

@@ -22,7 +22,10 @@ _DEFAULTS = {name: KINDS[name].read(value) for name, value in DEFAULTS.items() i
 
 @dataclass(frozen=True)
 class Inputs:
-    """`given` is the job's section with the options on top; `options` names those."""
+    """`given` is the job's section with the options on top; `options` names those.
+
+    A price book that `given.vary` names by a relative path starts at `folder`.
+    """
 
     given: Forecast
     options: frozenset[str]
@@ -59,7 +62,8 @@ class Inputs:
         given = with_options((job and job.spec.forecast) or Forecast(), options)
         start = Path() if "prices" in options else folder
         book = _book(given.prices or DEFAULTS["prices"], start)
-        return cls(given, frozenset(options), book, evidence_at, start)
+        varied_start = Path() if "vary" in options else folder
+        return cls(given, frozenset(options), book, evidence_at, varied_start)
 
     def changed(self, options: Mapping[str, Any], flag: str = "--") -> "Inputs":
         """The inputs that the same command gives with these options added."""
@@ -73,6 +77,10 @@ class Inputs:
 
     @cached_property
     def fleet(self) -> Fleet:
+        try:
+            self.given.check_devices(self.evidence.values.get("devices_per_round"))
+        except ValueError as error:
+            raise InputError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
         given = self.given.model_dump(by_alias=False, exclude_none=True)
         chosen = {name: kind.read(given[name]) for name, kind in KINDS.items() if name in given}
         values = _DEFAULTS | self.evidence.values | chosen

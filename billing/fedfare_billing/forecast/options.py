@@ -74,7 +74,8 @@ def parse_vary(text: str) -> tuple[str, list[str]]:
             suggestion = did_you_mean(option_name(name), map(option_name, known))
             raise InputError(f"vary: {name[:60]!r} is not an input. {suggestion}")
     # Where values are set apart in another way, a bare comma marks thousands.
-    separator = ";" if ";" in listed else r",\s" if re.search(r",\s", listed) else ","
+    spaced = r",(?![0-9]{2})|(?<![0-9]),"
+    separator = ";" if ";" in listed else spaced if re.search(r",\s", listed) else ","
     values = [value.strip() for value in re.split(separator, listed) if value.strip()]
     if not 0 < len(values) <= MAX_VARIED:
         raise InputError(

@@ -50,13 +50,14 @@ def by_part(lines: Lines) -> dict[Part, Decimal]:
 
 def price_fleet(fleet: Fleet, book: PriceBook) -> Costs:
     period = Period.of(fleet, book.month_hours * HOUR)
+    months = _months(period.months, fleet.rollouts)
     # Training and deployment are on one account and share its tiers, training first.
-    account = _Account(book, period)
+    account = _Account(book, months)
     return Costs(
         period,
         account.lines(usage.training(fleet, period), _federated_flats(fleet, period)),
         account.lines(usage.deployment(fleet), []),
-        _Account(book, period).lines(
+        _Account(book, months).lines(
             usage.centralized(fleet, period), _centralized_flats(fleet, period)
         ),
     )
@@ -79,18 +80,37 @@ def _centralized_flats(fleet: Fleet, period: Period) -> list[Flat]:
     return [Flat(month, (Part.ALWAYS, Part.TRAINING, Part.STORAGE)), Flat(data, (Part.SYNC,))]
 
 
+class _Months(NamedTuple):
+    """Months that are alike, with the share of steady use and of the rollouts in each of them."""
+
+    number: int
+    steady: Fraction
+    rollouts: Fraction
+
+    def share(self, use: Use) -> Fraction:
+        return use.amount * (self.rollouts if use.part == Part.DEPLOYMENT else self.steady)
+
+
+def _months(length: Fraction, rollouts: int) -> list[_Months]:
+    """Rollouts are evenly spaced, the last at the end. So some months have one more than others."""
+    whole = math.ceil(length) - 1
+    early = math.floor(rollouts * whole / length)
+    each, fuller = divmod(early, whole or 1)
+    one = Fraction(1, rollouts or 1)
+    months = [
+        _Months(fuller, 1 / length, (each + 1) * one),
+        _Months(whole - fuller, 1 / length, each * one),
+        _Months(1, 1 - whole / length, (rollouts - early) * one),
+    ]
+    return [alike for alike in months if alike.number]
+
+
 class _Account:
-    """Remembers how far into its tiers each price is, in a whole month and in the last one.
+    """Remembers how far into its tiers each price is, in each kind of month."""
 
-    Use is spread evenly over the period, but deployment falls in the last month.
-    """
-
-    def __init__(self, book: PriceBook, period: Period) -> None:
-        self._book = book
-        self._months = period.months
-        self._months_before_last = math.ceil(period.months) - 1
-        self._used_monthly: dict[str, Fraction] = defaultdict(Fraction)
-        self._used_last: dict[str, Fraction] = defaultdict(Fraction)
+    def __init__(self, book: PriceBook, months: list[_Months]) -> None:
+        self._book, self._months = book, months
+        self._used: dict[str, list[Fraction]] = defaultdict(lambda: [Fraction(0)] * len(months))
 
     def lines(self, uses: Iterable[Use], flats: list[Flat]) -> Lines:
         offered = [flat for flat in flats if flat.use.key in self._book.prices]
@@ -115,19 +135,13 @@ class _Account:
     def _units_by_tier(self, use: Use, price: Price) -> list[Fraction]:
         if len(price.tiers) == 1:
             return [Fraction(use.amount, price.unit_size)]
-        monthly, last = self._split(use)
-        in_a_month = price.by_tier(monthly, after=self._used_monthly[use.key])
-        in_the_last = price.by_tier(last, after=self._used_last[use.key])
+        by_month = [
+            [months.number * units for units in price.by_tier(months.share(use), after=used)]
+            for months, used in zip(self._months, self._used[use.key], strict=True)
+        ]
         self._count(use)
-        pairs = zip(in_a_month, in_the_last, strict=True)
-        return [self._months_before_last * earlier + final for earlier, final in pairs]
+        return [sum(tier, Fraction(0)) for tier in zip(*by_month, strict=True)]
 
     def _count(self, use: Use) -> None:
-        monthly, last = self._split(use)
-        self._used_monthly[use.key] += monthly
-        self._used_last[use.key] += last
-
-    def _split(self, use: Use) -> tuple[Fraction, Fraction]:
-        """What falls in each month before the last, and in the last."""
-        monthly = Fraction(0) if use.part == Part.DEPLOYMENT else use.amount / self._months
-        return monthly, use.amount - monthly * self._months_before_last
+        for index, months in enumerate(self._months):
+            self._used[use.key][index] += months.share(use)

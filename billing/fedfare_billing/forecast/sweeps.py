@@ -42,6 +42,12 @@ def varied(inputs: Inputs) -> list[Sweep]:
     return [sweep(inputs, *parse_vary(text)) for text in inputs.given.vary or []]
 
 
+def check_inputs(inputs: Inputs) -> None:
+    """Raise the InputError that a forecast would, without working out its answers."""
+    costs_of(inputs)
+    varied(inputs)
+
+
 def retraining(inputs: Inputs) -> Sweep:
     """Training several times a month, with a rollout each time."""
     rows = [

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fedfare_core.quantities import parse_count, parse_number, parse_size
 from fedfare_core.spec.base import Section
+from fedfare_core.spec.training import Algorithm
 
 DEFAULTS: dict[str, Any] = {
     "model_size": "500KB",
@@ -136,10 +137,16 @@ class Forecast(Section):
 
     @model_validator(mode="after")
     def _devices_nest(self) -> Self:
-        def count(name: str) -> int:
-            return parse_count(getattr(self, name) or DEFAULTS[name])
+        self.check_devices(1)  # the section alone does not know the job's cohort
+        return self
 
-        population, cohort = count("population"), count("devices_per_round")
+    def check_devices(self, jobs_cohort: int | None) -> None:
+        """Raise ValueError unless the cohort is among the registered, and they the population."""
+
+        def count(name: str, else_given: int | None = None) -> int:
+            return parse_count(getattr(self, name) or else_given or DEFAULTS[name])
+
+        population, cohort = count("population"), count("devices_per_round", jobs_cohort)
         registered = (
             count("registered") if self.registered else min(count("registered"), population)
         )
@@ -153,4 +160,8 @@ class Forecast(Section):
                 f"a cohort of {cohort:,} devices per round is more than the {registered:,} "
                 "registered devices. Choose fewer per round, or register more"
             )
-        return self
+
+
+def updates_a_step(algorithm: Algorithm) -> int | None:
+    """A round of an asynchronous algorithm is one merge or one buffer, on a fleet of any size."""
+    return 1 if algorithm.name == "coop" else algorithm.buffer
