@@ -50,7 +50,7 @@ def _both(
     workload: Workload, folder: Path, redis: RedisServer, minio: MinioServer
 ) -> tuple[float, float, float]:
     """Seconds a round on each path, and the job's requests, its start and end too, by rounds."""
-    local, before = measure(workload.manifest()).seconds, minio.request_counts().total()
+    local = measure(workload.manifest()).seconds
     with JobPods(folder, redis, minio, workload.manifest(), "bench") as pods:
         pods.aggregator()
         pods.worker(cores())
@@ -62,7 +62,8 @@ def _both(
         if status["state"] == "Failed":
             sys.exit(status["message"])
         distributed = median(record["seconds"] for record in pods.get("/rounds?after=1").json())
-    return local, distributed, (minio.request_counts().total() - before) / workload.rounds
+        requests = sum(n for (name, *_), n in pods.metrics().items() if "store_requests" in name)
+    return local, distributed, requests / workload.rounds
 
 
 if __name__ == "__main__":

@@ -4,12 +4,19 @@ import json
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from fedfare_core.cluster.diary import Diary
 from fedfare_core.outputs import MODEL_FILE
 from tests.jobs import fedfare, manifest
 from tests.servers.job_pods import JobPods
+from tests.servers.minio_server import MinioServer
+
+
+@pytest.fixture
+def minio_server(server_programs, tmp_path):
+    """A new one for each test, so that its counts are that test's."""
+    with MinioServer(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture
@@ -27,11 +34,6 @@ def local_model(job_file, out):
     return (out / MODEL_FILE).read_bytes()
 
 
-def metrics(pods):
-    families = text_string_to_metric_families(pods.get("/metrics").data.decode())
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-
 def test_a_job_gives_the_model_of_a_local_run_and_another_trains_on_from_it(
     start, minio_server, tmp_path
 ):
@@ -42,10 +44,10 @@ def test_a_job_gives_the_model_of_a_local_run_and_another_trains_on_from_it(
         (first.folder / "sets").mkdir()
         np.savez(points := first.folder / "sets/points.npz", x=x, y=(x[:, 0] > 0).astype(int))
         minio_server.store("team/data/").upload("sets/points.npz", points)
-        before = minio_server.request_counts()
         aggregator, workers = first.aggregator(), [first.worker(cores=2), first.worker()]
         status = first.ended()
-        counted = minio_server.request_counts() - before
+        counted = minio_server.request_counts()
+        counted["putobject"] -= 1  # This test's own.
         assert (status["state"], status["round"]) == ("Complete", 12), status
         assert float(status["forecast"]["federated"]) > 0
         assert first.store.get(MODEL_FILE) == local_model(first.job_file, tmp_path / "first")
@@ -55,9 +57,9 @@ def test_a_job_gives_the_model_of_a_local_run_and_another_trains_on_from_it(
         assert (diary.stopped, diary.round, diary.lost_spans) == (True, 12, [])
         names = {"put": "putobject", "get": "getobject", "list": "listobjectsv2"}
         names["delete"] = "deleteobject"
-        assert {name: diary.traffic[kind] for kind, name in names.items()} == counted
-        assert metrics(first)["fedfare_store_requests_total", "put"] == counted["putobject"]
-        assert metrics(first)["fedfare_test_accuracy",] == status["accuracy"] > 0.8
+        assert [diary.traffic[kind] for kind in names] == [counted[api] for api in names.values()]
+        assert first.metrics()["fedfare_store_requests_total", "put"] == counted["putobject"]
+        assert first.metrics()["fedfare_test_accuracy",] == status["accuracy"] > 0.8
 
         rounds = [json.loads(line) for line in first.store.get("rounds.jsonl").splitlines()]
         assert first.get("/rounds").json() == rounds
@@ -87,7 +89,7 @@ def test_requests_grow_with_shards_and_not_with_clients(start):
         with start(stop={"rounds": 10}, **spec) as pods:
             pods.aggregator(), pods.worker(cores=2)
             assert pods.ended()["state"] == "Complete"
-            found = metrics(pods)
+            found = pods.metrics()
             return np.array([found["fedfare_store_requests_total", k] for k in ("put", "get")])
 
     more = requests(clients=800, shards=4) - requests(clients=8, shards=2)
@@ -123,4 +125,4 @@ def test_a_mistake_in_the_authors_code_is_not_tried_again(start, tmp_path):
     with start(model={"factory": "net.py:build"}, variables={"FEDFARE_CODE_DIR": tmp_path}) as pods:
         pods.aggregator(), pods.worker()
         assert "net.py, line 2: ZeroDivisionError" in pods.ended()["message"]
-        assert metrics(pods)["fedfare_task_attempts_total", "answered"] == 1
+        assert pods.metrics()["fedfare_task_attempts_total", "answered"] == 1

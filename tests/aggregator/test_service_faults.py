@@ -8,7 +8,7 @@ import yaml
 
 from fedfare_core.cluster.diary import Diary
 from fedfare_core.outputs import MODEL_FILE, read_rounds
-from tests.aggregator.test_service import local_model, metrics
+from tests.aggregator.test_service import local_model
 from tests.jobs import manifest
 from tests.servers.job_pods import JobPods
 from tests.servers.minio_server import MinioServer
@@ -55,7 +55,7 @@ def test_faults_change_nothing(server_programs, tmp_path):
             pods.wait_for(lambda status: status["reason"] == reason)
 
         def lost():
-            return metrics(pods)["fedfare_task_attempts_total", "lost"]
+            return pods.metrics()["fedfare_task_attempts_total", "lost"]
 
         aggregator, first = pods.aggregator(), pods.worker()
         goes_on()
@@ -73,7 +73,7 @@ def test_faults_change_nothing(server_programs, tmp_path):
         assert first.popen.wait(60) == 128 + signal.SIGKILL
         hold.unlink()
         goes_on()
-        assert lost() == 1
+        assert lost() in (1, 2), "its task, and at most one that the pod took in its last second"
 
         assert third.terminate() == 0
         goes_on()

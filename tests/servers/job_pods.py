@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import urllib3
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from fedfare_core.cluster import settings
 from fedfare_core.cluster.names import JobKey
@@ -50,6 +51,11 @@ class JobPods(ExitStack):
             return json.loads(self.get("/status").data)
         except urllib3.exceptions.HTTPError:
             return {"state": "Down", "reason": "", "round": 0}
+
+    def metrics(self):
+        """Each value under its name and its labels' values."""
+        families = text_string_to_metric_families(self.get("/metrics").data.decode())
+        return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
 
     def wait_for(self, condition, seconds=120):
         """The first status that meets the condition."""

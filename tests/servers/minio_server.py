@@ -58,7 +58,10 @@ class MinioServer(Process):
         return replace(self.settings, access_key=user, secret_key="user-password")
 
     def request_counts(self):
-        """MinIO's own count of requests by API name, such as putobject, since it started."""
+        """MinIO's own count of requests by API name, such as putobject, since it started.
+
+        MinIO caches these, so a second call within some seconds repeats the first.
+        """
         text = self._get("/minio/v2/metrics/bucket").data.decode()
         counts = Counter()
         line = r'^minio_bucket_requests_total\{api="(\w+)".* (\S+)$'
