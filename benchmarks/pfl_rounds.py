@@ -28,6 +28,7 @@ def pfl_rounds(workload: Workload, rounds: int) -> list[float]:
     settings = {
         "PYTHONPATH": str(PFL_FOLDER),
         "OMP_NUM_THREADS": "1",
+        "PYTHONWARNINGS": "ignore::FutureWarning",
         "CUDA_VISIBLE_DEVICES": "",
         "TORCHELASTIC_RUN_ID": "bench",
         "MASTER_ADDR": "127.0.0.1",

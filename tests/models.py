@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from fedfare.algorithms import Algorithm, Tensors
 
@@ -75,3 +76,47 @@ class Fixed(Algorithm):
 
     def upload(self, client, update):
         return Tensors(update).map(lambda array: array * 0 + float(self._updates[client.id]))
+
+
+class Counting(Algorithm):
+    """Each client moves the model by the number of its rounds so far."""
+
+    def upload(self, client, update):
+        client.state["rounds"] = client.state.get("rounds", 0) + 1
+        return {name: array * 0 + client.state["rounds"] for name, array in update.items()}
+
+
+class Forgetful(Algorithm):
+    def upload(self, client, update):
+        update * 2
+
+
+class Eager(Algorithm):
+    is_asynchronous = True
+
+    def round(self, server):
+        server.apply(server.next_arrival().receive())
+
+
+class InPlace(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x).relu()
+        hidden += 1
+        return hidden
+
+
+class Squeezing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(16), nn.ReLU(), nn.LazyLinear(10))
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(64, 10), "weight", 0.5)
+
+
+def with_a_base(frozen):
+    return nn.Sequential(nn.Linear(64, 16).requires_grad_(not frozen), nn.Linear(16, 10))

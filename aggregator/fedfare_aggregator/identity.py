@@ -7,6 +7,7 @@ from typing import Any
 
 from fedfare_core.documents import Document
 from fedfare_core.errors import InputError
+from fedfare_core.outputs import RESULT_FILE, ROUNDS_FILE
 from fedfare_core.spec import FLJob, job_mapping
 from fedfare_core.spec.job import MUTABLE_FIELDS
 from fedfare_core.store import MissingKeyError, Store
@@ -54,13 +55,23 @@ class Identity(Document):
             if earlier.contents.get(name) != self.contents.get(name)
         }
 
-    def check_against(self, store: Store) -> None:
+    def may_resume(self, store: Store) -> bool:
+        """Refuses a folder that holds another job's work. One that never had a round is free."""
         earlier = self.stored(store)
-        if earlier and (differences := self.differences(earlier)):
+        differences = self.differences(earlier) if earlier else {}
+        if differences and (_holds(store, ROUNDS_FILE) or _holds(store, RESULT_FILE)):
             raise InputError(
                 f"{store} holds a different job: {next(iter(differences.values()))}. Run this one "
                 "in another folder. Only stop, checkpoint, forecast and budget may change."
             )
+        return not differences
+
+
+def _holds(store: Store, key: str) -> bool:
+    try:
+        return bool(store.get(key))
+    except MissingKeyError:
+        return False
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

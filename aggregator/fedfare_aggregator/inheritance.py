@@ -8,30 +8,32 @@ from fedfare_aggregator.history import History
 from fedfare_aggregator.identity import Identity
 from fedfare_aggregator.progress import stop_reason
 from fedfare_core.errors import InputError
-from fedfare_core.outputs import RESULT_FILE, Result
+from fedfare_core.outputs import MODEL_FILE, RESULT_FILE, Result
 from fedfare_core.spec import Spec
 from fedfare_core.store import MissingKeyError, Store
 from fedfare_core.tensors import Tensors
 
+_SAME_TRAINING = ("metadata.name", "resumeFrom", "model.weights")
 # Moments and clients' states still mean the same after a change to these.
-_KEEPS_STATE = ("metadata.", "resumeFrom", "evaluate.", "model.", "local.learningRate")
+_SAME_STATE = (*_SAME_TRAINING, "evaluate.every", "local.learningRate")
 
 
 def inherit(
-    spec: Spec, identity: Identity, first: Tensors, parent: Store, store: Store
+    spec: Spec, identity: Identity, first: Tensors, frozen: list[str], parent: Store, store: Store
 ) -> Checkpoint:
     """The parent's last checkpoint, with its history and what it points to copied over."""
     name = spec.resume_from
     earlier, start = _finished(parent, name)
-    model, frozen = start.tensors.part("model"), start.tensors.part("frozen")
-    if _layout(Tensors(model | frozen)) != _layout(first):
+    theirs = Tensors(start.tensors.part("model") | start.tensors.part("frozen"))
+    if _layout(theirs) != _layout(first):
         raise InputError(f"resumeFrom: {name} has another model. Copy its model section.")
-    changed = identity.differences(earlier)
-    if "the data" in changed:
+    changed = identity.differences(earlier).keys()
+    if changed - _SAME_TRAINING:
         start = replace(start, progress=start.progress.without_scores())
-    if not all(field.startswith(_KEEPS_STATE) for field in changed):
+    if changed - _SAME_STATE:
+        tensors = Tensors.join(model=theirs.without(frozen), frozen=theirs.only(frozen))
         books = Books(clock=start.books.clock, turns=start.books.turns)
-        start = replace(start, tensors=Tensors.join(model=model, frozen=frozen), books=books)
+        start = replace(start, tensors=tensors, books=books)
     if ending := stop_reason(spec.stop, start.progress):
         raise InputError(
             f"stop: the rounds of {name} count too, and it has met this already. {ending.message} "
@@ -50,6 +52,11 @@ def _finished(parent: Store, name: str | None) -> tuple[Identity, Checkpoint]:
     identity, checkpoint = Identity.stored(parent), Checkpoints(parent).latest()
     if result.state == "Suspended" or identity is None or checkpoint is None:
         raise InputError(f"resumeFrom: {name} has not finished, or left no checkpoint.")
+    if checkpoint.progress.round != result.rounds:
+        raise InputError(
+            f"resumeFrom: {name} failed after its last checkpoint. To train on from the model that "
+            f"it kept, name its {MODEL_FILE} in model.weights."
+        )
     return identity, checkpoint
 
 

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic.alias_generators import to_camel
+
 from fedfare_aggregator.books import Books
 from fedfare_aggregator.checkpoints import Checkpoint, Checkpoints
 from fedfare_aggregator.dispatch import Dispatcher
@@ -21,8 +23,8 @@ from fedfare_core.algorithms import make_algorithm
 from fedfare_core.data import Dataset, Locator, cohort_size, summarise
 from fedfare_core.errors import InputError
 from fedfare_core.population import clients_of, partition_of
-from fedfare_core.spec import FLJob, Spec, job_yaml
-from fedfare_core.spec.simulation import Simulation
+from fedfare_core.spec import FLJob, Spec, job_yaml, with_defaults, with_sections
+from fedfare_core.spec.simulation import ROUND_FIELDS, Simulation
 from fedfare_core.store import Store
 from fedfare_core.tasks import Workers
 from fedfare_core.tensors import Tensors
@@ -47,6 +49,8 @@ def open_run(
 ) -> tuple[Federation, Checkpoint]:
     spec, dataset = job.spec, inputs.dataset
     algorithm, algorithm_digest = make_algorithm(spec, inputs.code_folder)
+    if algorithm.is_asynchronous and spec.algorithm.factory:
+        _refuse_round_fields(job)
     trace, weights = _read_trace(spec, inputs.locator), _read_weights(spec, inputs.locator)
     partition, dispatcher = partition_of(spec, dataset), Dispatcher(store, workers)
     info, first = dispatcher.describe(weights)
@@ -58,14 +62,15 @@ def open_run(
         "simulation.trace": Tensors(trace).to_bytes(),
     }
     identity = Identity.of(job, contents)
-    identity.check_against(store)
 
-    start = checkpoints.latest()
+    start = checkpoints.latest() if identity.may_resume(store) else None
     if start is None and inputs.parent:
-        start = inherit(spec, identity, first, inputs.parent, store)
+        start = inherit(spec, identity, first, info.frozen, inputs.parent, store)
     dispatcher.frozen = start.tensors.part("frozen") if start else first.only(info.frozen)
     start = start or _beginning(dispatcher, first.only(info.trained + info.buffers), dataset)
 
+    checkpoints.drop_others()
+    store.delete(outputs.RESULT_FILE, outputs.PARTITION_FILE)
     store.put(IDENTITY_FILE, identity.to_json())
     store.put(outputs.JOB_FILE, job_yaml(job).encode())
     store.put(outputs.ENCODING_FILE, dataset.encoding)
@@ -74,6 +79,19 @@ def open_run(
     fleet = Fleet(spec.simulation or _ONE_MACHINE, spec.seed, partition.count, trace)
     cohort = cohort_size(clients_of(spec, dataset))
     return Federation(spec, algorithm, partition, cohort, fleet, info, dispatcher), start
+
+
+def _refuse_round_fields(job: FLJob) -> None:
+    """The spec's rules do this for built-in algorithms. A user's is known only once loaded."""
+    simulation = job.spec.simulation or Simulation()
+    plain = with_defaults(with_sections(job, simulation=Simulation(profile=simulation.profile)))
+    changed = [
+        f"simulation.{to_camel(field)}"
+        for field in ROUND_FIELDS
+        if getattr(simulation, field) != getattr(plain.spec.simulation, field)
+    ]
+    if changed := changed + ["server.aggregate"] * (job.spec.server.aggregate != "mean"):
+        raise InputError(f"{changed[0]}: an asynchronous algorithm has no cohort. Remove it.")
 
 
 def _read_trace(spec: Spec, locator: Locator) -> Trace:

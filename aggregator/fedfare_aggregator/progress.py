@@ -66,7 +66,7 @@ class Progress(Record):
         return self.model_copy(update=changes)
 
     def without_scores(self) -> "Progress":
-        """For training on with other data, on which the scores so far say nothing."""
+        """For training on with other settings, whose patience and best score start afresh."""
         return Progress(round=self.round, uploads=self.uploads, first_loss=self.first_loss)
 
     def is_sound(self, loss: float) -> bool:

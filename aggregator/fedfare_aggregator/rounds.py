@@ -80,10 +80,10 @@ class Rounds:
 
     def _check(self, tally: Tally) -> None:
         progress = self.progress
-        if tally.score.rows and not progress.is_sound(loss := tally.score.loss / tally.score.rows):
-            raise DivergedError(f"the training loss was {loss:.3g}")
+        # One odd client can spoil the training loss of a good model, so the test rows decide.
+        is_suspect = not progress.is_sound(tally.score.loss / max(tally.score.rows, 1))
         is_scheduled = progress.round % self._spec.evaluate.every == 0
-        if is_scheduled or self.ending:
+        if is_scheduled or is_suspect or self.ending:
             evaluated = self._evaluate(progress.round, self.server.model)
             if not progress.is_sound(evaluated.evaluation.loss):
                 raise DivergedError(f"the test loss was {evaluated.evaluation.loss:.3g}")

@@ -50,8 +50,6 @@ class Run:
         self.worker_requests = self._dispatcher.worker_requests
         self.history = History(store, start.progress.round, start.history_tail)
 
-        store.delete(RESULT_FILE)
-        self._checkpoints.drop_others()
         self.history.drop_later_segments()
         self.save()
 
@@ -116,7 +114,12 @@ class Run:
         progress, evaluation, message = self.progress, kept.evaluation, ending.message
         if evaluation.round != progress.round:
             message += f" The model of round {evaluation.round:,} is kept."
-        if progress.abandoned:
+        if progress.abandoned == progress.round > 0:
+            message += (
+                " Every round was abandoned, so the model is untrained. Lower "
+                "simulation.minReports, or raise roundTimeoutSeconds."
+            )
+        elif progress.abandoned:
             message += f" {progress.abandoned:,} of the rounds were abandoned."
         accuracies = [
             known for known in (progress.best_accuracy, evaluation.accuracy) if known is not None

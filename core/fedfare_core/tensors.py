@@ -44,6 +44,9 @@ class Tensors(dict[str, Array]):
     def only(self, names: list[str]) -> "Tensors":
         return Tensors({name: self[name] for name in names if name in self})
 
+    def without(self, names: list[str]) -> "Tensors":
+        return Tensors({name: array for name, array in self.items() if name not in names})
+
     @classmethod
     def join(cls, **parts: "Tensors") -> "Tensors":
         """Several sets of tensors as one, which `part` takes apart again."""

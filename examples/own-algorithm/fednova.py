@@ -12,10 +12,14 @@ from fedfare.algorithms import Algorithm, Client, Server, Tensors
 class FedNova(Algorithm):
     def upload(self, client: Client, update: Tensors) -> Tensors:
         """On a worker, after the client has trained."""
-        distance = Tensors(rate=np.array(client.total_rate))
-        return Tensors.join(step=update / client.total_rate, distance=distance)
+        return Tensors.join(
+            step=update.only(client.trained) / client.total_rate,
+            buffers=update.without(client.trained),
+            distance=Tensors(rate=np.array(client.total_rate)),
+        )
 
     def round(self, server: Server) -> None:
         """On the aggregator. The uploads come back as their weighted mean."""
         mean = server.exchange().combined
-        server.apply(mean.part("step") * float(mean.part("distance")["rate"]))
+        distance = float(mean.part("distance")["rate"])
+        server.apply(mean.part("step") * distance + mean.part("buffers"))

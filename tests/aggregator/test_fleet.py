@@ -66,7 +66,7 @@ def test_below_the_quorum_a_round_is_abandoned_and_changes_nothing(tmp_path):
     trained = train(tmp_path / "run", clients=FOUR, simulation=simulation)
     assert len({record.test_loss for record in trained.records}) == 1
     assert all(r.abandoned and r.bytes_wasted == r.bytes_down + r.bytes_up for r in trained.records)
-    assert "3 of the rounds were abandoned" in trained.result.message
+    assert "Every round was abandoned, so the model is untrained" in trained.result.message
 
 
 def test_over_selection_keeps_the_first_to_report(tmp_path):

@@ -198,3 +198,16 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_model(tmp_path, every
     # The loss starts at 1, and is 9 times as much after each round.
     assert "The model of round 3 is kept" in failed.result.message
     assert (failed.model["weight"].item(), failed.result.loss) == (28, 729)
+    with pytest.raises(InputError, match=r"name its model.safetensors in model\.weights"):
+        train(tmp_path / "next", tmp_path / "failed", resumeFrom="failed", **spec)
+
+
+def test_resume_from_may_unfreeze_weights_and_gets_new_patience(tmp_path):
+    def spec(frozen):
+        model = {"factory": "tests.models:with_a_base", "args": {"frozen": frozen}}
+        return {"model": model, "stop": {"patience": 1}}
+
+    first = train(tmp_path / "first", **spec(True))
+    second = train(tmp_path / "second", tmp_path / "first", resumeFrom="first", **spec(False))
+    assert second.records[0].round == first.result.rounds + 1
+    assert (second.model["0.weight"] != first.model["0.weight"]).any()

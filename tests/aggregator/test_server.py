@@ -144,3 +144,12 @@ def test_the_median_withstands_faulty_clients_that_hurt_the_mean(tmp_path, fault
     mean = train(tmp_path / "mean", **spec).result.loss
     median = train(tmp_path / "median", server={"aggregate": "median"}, **spec).result.loss
     assert median - honest < (mean - honest) * 0.7
+
+
+def test_one_odd_clients_loss_does_not_fail_a_good_model(tmp_path):
+    clients = [(np.ones((1, 1)), np.array([label])) for label in (1.0, 1.0, 1e6)]
+    np.savez(tmp_path / "test.npz", x=np.ones((2, 1)), y=np.ones(2))
+    data = client_data(tmp_path, clients, "regression") | {"test": str(tmp_path / "test.npz")}
+    spec = {"model": {"factory": "tests.models:scalar"}, "clients": {"fraction": 1}}
+    trained = train(tmp_path / "run", data=data, server={"aggregate": "median"}, **spec)
+    assert trained.result.state == "Complete"

@@ -223,6 +223,7 @@ class Noisy(nn.Linear):
 )
 def test_rows_that_interact_are_never_batched_across_clients(layer, expected):
     model = nn.Sequential(layer, nn.Linear(7, 3)).to(DEVICE, torch.float64)
+    nn.init.zeros_(model[1].weight)
     before = deepcopy(model.state_dict())
     assert rows_are_independent(Resident(model), feed_of()) is expected
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

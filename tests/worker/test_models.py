@@ -127,6 +127,7 @@ def test_weights_that_do_not_fit(tmp_path, tensors, message):
         ("absent.py:net", None, "there is no file"),
         ("absent.module:net", None, "No module named 'absent'"),
         ("builtins:dict", None, "returned dict. It should return a torch.nn.Module"),
+        ("tests.models:InPlace", {"in_features": 64, "out_features": 10}, "a trial step failed"),
         ("torch.nn:Flatten", None, "no weights to train"),
     ],
 )
@@ -134,3 +135,25 @@ def test_a_factory_that_cannot_work_is_refused_before_training(tmp_path, factory
     with pytest.raises(InputError, match=f"model.factory: .*{message}"):
         train(tmp_path, model={"factory": factory, "args": args})
     assert not list(tmp_path.glob("*.*l"))
+
+
+@pytest.mark.parametrize(
+    ("model", "algorithm"),
+    [
+        ({"factory": "tests.models:lazy"}, "fedavg"),
+        (
+            {"factory": "tests.models:Squeezing", "args": {"in_features": 64, "out_features": 10}},
+            "fedavg",
+        ),
+        ({"factory": "tests.models:pruned"}, "fsvrg"),
+    ],
+)
+def test_models_with_habits_of_their_own_learn(tmp_path, model, algorithm):
+    clients = {"count": 3, "samples": 41, "fraction": 1}
+    trained = train(tmp_path, model=model, algorithm={"name": algorithm}, clients=clients)
+    assert trained.records[-1].train_loss < trained.records[0].train_loss
+
+
+def test_batch_norm_is_refused_where_every_batch_has_one_row(tmp_path):
+    with pytest.raises(InputError, match="BatchNorm cannot learn from batches of one row"):
+        train(tmp_path, model={"factory": "tests.models:batch_norm"}, local={"batchSize": 1})

@@ -55,13 +55,15 @@ class Feed:
         """Each row's cross-entropy, or its mean squared error."""
         if not self.classes:
             return (outputs.reshape(labels.shape) - labels).square().mean(-1)
-        flat = functional.cross_entropy(outputs.flatten(0, -2), labels.flatten(), reduction="none")
+        flat = functional.cross_entropy(
+            outputs.reshape(-1, self.classes), labels.flatten(), reduction="none"
+        )
         return flat.view(labels.shape)
 
     def hits(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if not self.classes:
             return torch.zeros_like(labels[..., 0], dtype=torch.bool)
-        return outputs.argmax(-1) == labels
+        return outputs.reshape(*labels.shape, -1).argmax(-1) == labels
 
     def targets(self, labels: Tensor) -> Tensor:
         """The labels, in the shape of the outputs."""

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from fedfare_core.data import Dataset
 from fedfare_core.errors import InputError
-from fedfare_core.user_code import summary
+from fedfare_core.user_code import blamed_on, summary
+from fedfare_worker.engines.probes import normalises_over_rows_alone, try_a_step
 from fedfare_worker.feed import Feed
+from fedfare_worker.resident import Resident
 
 _PROBE_ROWS = 3
 
@@ -25,6 +27,11 @@ def fit_feed(module: nn.Module, dataset: Dataset, device: torch.device) -> Feed:
     shapes = [shape, (prod(shape),)]
     if len(shape) == 2 or (len(shape) == 3 and shape[0] == 1):
         shapes = [shape, (1, *shape[-2:]), shape[-2:], (prod(shape),)]
+    # A lazy layer takes the first shape that it is given, for good.
+    if isinstance(
+        next(m for m in module.modules() if [*m.parameters(recurse=False)]), nn.LazyLinear
+    ):
+        shapes.reverse()
     feeds = [
         Feed(dataset.train, tried, input_dtype, dtype, device, classes)
         for input_dtype in input_dtypes
@@ -44,6 +51,16 @@ def fit_feed(module: nn.Module, dataset: Dataset, device: torch.device) -> Feed:
         # It took these rows, so what is wrong with its outputs is the better explanation.
         problems.insert(0, problem)
     raise InputError(f"model.factory: the model does not fit the data: {problems[0]}.")
+
+
+def check_training(resident: Resident, feed: Feed, has_batches_of_one: bool) -> None:
+    with blamed_on("model.factory: a trial step"):
+        try_a_step(resident, feed)
+    if has_batches_of_one and normalises_over_rows_alone(resident, feed):
+        raise InputError(
+            "model.factory: BatchNorm cannot learn from batches of one row, which this job has. "
+            "Use LayerNorm, or larger batches."
+        )
 
 
 def _weight_dtype(module: nn.Module) -> torch.dtype:

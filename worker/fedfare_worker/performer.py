@@ -28,7 +28,7 @@ from fedfare_core.user_code import blamed_on
 from fedfare_worker.engines.choice import Fastest
 from fedfare_worker.engines.schedule import Trainee
 from fedfare_worker.faults import Faults
-from fedfare_worker.fit import fit_feed
+from fedfare_worker.fit import check_training, fit_feed
 from fedfare_worker.models import build_model, seed_everything
 from fedfare_worker.process import claim_process
 from fedfare_worker.resident import Resident, Weights, to_weights
@@ -105,6 +105,8 @@ class _LoadedJob:
 
     def _describe(self, task: DescribeTask) -> Reply:
         spec, info = self._spec, self._dataset.info
+        typical, training = self._typical_client(), self._shards.algorithm.training("train")
+        check_training(self._resident, self._feed, 1 in (training.batch_size, len(typical.rows)))
         # Built anew: this worker may have trained already, for an aggregator that has restarted.
         module, _ = build_model(
             spec.model, spec.seed, tuple(info.sample_shape), info.outputs, self._code_folder
@@ -122,19 +124,19 @@ class _LoadedJob:
             tied=first.tied,
             parameters=sum(weight.numel() for weight in module.parameters()),
             model_bytes=state.nbytes,
-            engine=self._typical_engine(),
+            engine=self._engine.engine_for(training, typical).name,
             code_digest=self._code_digest,
         )
         return Reply(model=model)
 
-    def _typical_engine(self) -> str:
+    def _typical_client(self) -> Trainee:
         partition = self._shards.partition
         sizes = partition.sizes(np.arange(min(partition.count, 1000)))
         typical = Trainee(id=0, rows=np.arange(int(np.median(sizes))), turn=0)
         algorithm = self._shards.algorithm
         if algorithm.is_asynchronous or type(algorithm).correction is not Algorithm.correction:
             typical.start = self._resident.tensors(self._resident.moving)
-        return self._engine.engine_for(algorithm.training("train"), typical).name
+        return typical
 
     def _scoring(self, key: str) -> nn.Module:
         self._resident.load(self._weights(key))

@@ -11,6 +11,7 @@ from fedfare_core.data import Partition
 from fedfare_core.store import Store
 from fedfare_core.tasks import Assignment, Reply, Score, TrainTask
 from fedfare_core.tensors import Array, Tensors
+from fedfare_core.user_code import blamed_on
 from fedfare_worker.engines.base import Engine, Total, Trained, Work
 from fedfare_worker.engines.schedule import Trainee, learning_rates
 from fedfare_worker.faults import Faults
@@ -98,18 +99,18 @@ class ShardTrainer:
     def _upload(
         self, task: TrainTask, work: Work, client: Client, trained: Trained, outcome: _Outcome
     ) -> None:
-        trainee, update, state_before = trained.trainee, to_arrays(trained.update), client.state
+        trainee, update = trained.trainee, to_arrays(trained.update)
         client.total_rate = float(learning_rates([trainee], work.training).sum())
         if trainee.moments:
             client.state = to_arrays(trainee.moments)
         if self.faults and client.id in self.faults:
             update = self.faults.spoil(update, self.trained, client.id, trainee.turn)
-        upload = Tensors(self.algorithm.upload(client, update))
+        upload = _returned(self.algorithm.upload, client, update)
         outcome.upload_bytes = upload.nbytes
         if not upload.is_finite():
             outcome.rejected.append(client.id)
             return
-        if client.state is not state_before:
+        if client.state:
             self._put(task.state_key(client.id), Tensors(client.state))
             outcome.stateful.append(client.id)
         score = _score(work, client.rows, trained.loss, trained.hits)
@@ -130,7 +131,7 @@ class ShardTrainer:
         shared = self.fetch(task.shared) if task.shared else Tensors()
         pairs = []
         for assignment, rows in members:
-            client = Client(assignment.client, len(rows), model, shared)
+            client = Client(assignment.client, len(rows), model, self.trained, shared)
             trainee = Trainee(client.id, rows, assignment.turn, assignment.steps_before)
             if assignment.start:
                 client.model = Tensors.from_bytes(self.store.get(assignment.start)).only(names)
@@ -139,13 +140,22 @@ class ShardTrainer:
                 client.state = Tensors.from_bytes(self.store.get(assignment.state))
                 if work.training.keep_optimizer:
                     trainee.moments = to_weights(client.state, device)
-            trainee.correction = to_weights(self.algorithm.correction(client), device)
+            trainee.correction = to_weights(_returned(self.algorithm.correction, client), device)
             trainee.weight = float(self.algorithm.weight(client))
             pairs.append((client, trainee))
         return pairs
 
     def _put(self, key: str, tensors: Tensors) -> None:
         self.store.put(key, tensors.to_bytes(), durable=False)
+
+
+def _returned(hook: Callable[..., Tensors], *arguments: object) -> Tensors:
+    """What a hook returns, which may be a user's."""
+    with blamed_on(f"algorithm.factory: {hook.__name__}"):
+        value = hook(*arguments)
+        if not isinstance(value, dict):
+            raise TypeError(f"it should return Tensors, and returned {type(value).__name__}")
+        return Tensors(value).map(np.asarray)
 
 
 def _score(work: Work, rows: int, loss: Tensor, hits: Tensor) -> Score:

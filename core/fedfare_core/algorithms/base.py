@@ -43,6 +43,8 @@ class Client:
     rows: int
     model: Tensors
     """The model that it starts from."""
+    trained: list[str]
+    """The names in `model` that have gradients. The rest are buffers, such as BatchNorm's."""
     shared: Tensors
     """What the server sent beside the model."""
     state: Tensors = field(default_factory=Tensors)

@@ -1,15 +1,15 @@
 """Trains any module with any optimiser, on one resident model that is reset in place."""
 
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedfare_core.randomness import random_bits
+from fedfare_core.tensors import Array
 from fedfare_worker.engines.base import Engine, Total, Trained, Work
 from fedfare_worker.engines.optimizers import direction
 from fedfare_worker.engines.probes import rows_are_independent, use_channels_last
@@ -35,8 +35,6 @@ class General(Engine):
         for trainee in trainees:
             start = trainee.start or work.start
             self._resident.load(start)
-            if work.training.anchored:
-                self._anchor.load({**self._resident.tensors(self._resident.frozen), **start})
             loss, hits = self._train(work, trainee, start)
             update = {
                 name: own.detach().to(work.feed.dtype) - start[name].to(work.feed.dtype)
@@ -66,7 +64,10 @@ class General(Engine):
         rates = learning_rates(trainees, work.training)[:, 0]
         scales = np.repeat(-rates * [trainee.weight for trainee in trainees] / sizes, sizes)
         rows = np.concatenate([trainee.rows for trainee in trainees])
-        module, weights = self._resident.module.train(), self._trained(self._resident)
+        module, weights = (
+            self._resident.module.train(),
+            self._resident.tensors(self._resident.trained),
+        )
         for begin in range(0, len(rows), self._rows_at_once):
             part = slice(begin, begin + self._rows_at_once)
             outputs, labels = module(feed.inputs(rows[part])), feed.labels(rows[part])
@@ -79,14 +80,17 @@ class General(Engine):
         feed, training = work.feed, work.training
         schedule = make_schedule([trainee], training, work.seed)
         seed_everything(int(random_bits(work.seed, "model", trainee.id, trainee.turn)[0]))
-        module, weights = self._resident.module.train(), self._trained(self._resident)
+        module, weights = (
+            self._resident.module.train(),
+            self._resident.tensors(self._resident.trained),
+        )
         moments = trainee.moments if training.keep_optimizer else {}
         loss, hits = torch.zeros(2, dtype=torch.float64, device=feed.device)
         steps = zip(schedule.rows[0], schedule.shares[0], schedule.rates[0], strict=True)
         for padded, shares, rate in steps:
             rows = padded[shares > 0]
             inputs, labels = feed.inputs(rows), feed.labels(rows)
-            at_start = self._anchor_gradients(feed, inputs, labels) if training.anchored else {}
+            at_start = self._at_start(feed, start, rows) if training.anchored else {}
             outputs = module(inputs)
             losses = feed.losses(outputs, labels)
             gradients = _gradients(losses.mean(), weights)
@@ -106,19 +110,14 @@ class General(Engine):
                     weight.sub_(direction(training, name, gradient, moments), alpha=rate)
         return loss, hits
 
-    @cached_property
-    def _anchor(self) -> Resident:
-        return Resident(deepcopy(self._resident.module))
-
-    def _anchor_gradients(self, feed: Feed, inputs: Tensor, labels: Tensor) -> Weights:
+    def _at_start(self, feed: Feed, start: Weights, rows: Array) -> Weights:
+        """The gradients of a batch at the weights that the client started from."""
+        anchor = {name: tensor.clone() for name, tensor in start.items()}
+        weights = {name: anchor[name].requires_grad_() for name in self._resident.trained}
         # The step's own pass then draws the same dropout masks, so that their noise cancels.
-        with torch.random.fork_rng(devices=[inputs.device] if inputs.is_cuda else []):
-            losses = feed.losses(self._anchor.module.train()(inputs.clone()), labels)
-        return _gradients(losses.mean(), self._trained(self._anchor))
-
-    @staticmethod
-    def _trained(resident: Resident) -> Weights:
-        return resident.tensors(resident.trained)
+        with torch.random.fork_rng(devices=[] if feed.device.type == "cpu" else [feed.device]):
+            outputs = functional_call(self._resident.module, anchor, feed.inputs(rows))
+        return _gradients(feed.losses(outputs, feed.labels(rows)).mean(), weights)
 
 
 def _gradients(loss: Tensor, weights: Weights) -> Weights:

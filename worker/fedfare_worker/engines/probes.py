@@ -1,11 +1,13 @@
 """Finds out which shortcuts a module allows, by trying it. Its state is left as it was."""
 
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedfare_core.tensors import Array
 from fedfare_worker.feed import Feed
@@ -24,27 +26,57 @@ def use_channels_last(resident: Resident, feed: Feed) -> None:
     if convolutions:
         lay_out(torch.channels_last)
         try:
-            with _restored(resident):
-                outputs = resident.module.train()(feed.inputs(_probe_rows(feed)))
-                weights = list(resident.tensors(resident.trained).values())
-                torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
+            try_a_step(resident, feed)
         except RuntimeError:
             lay_out(torch.contiguous_format)
+
+
+def try_a_step(resident: Resident, feed: Feed) -> None:
+    """Raises what training would."""
+    with _restored(resident):
+        outputs = resident.module.train()(feed.inputs(_probe_rows(feed)))
+        weights = list(resident.tensors(resident.trained).values())
+        torch.autograd.grad(outputs.sum(), weights, allow_unused=True)
+
+
+@torch.no_grad()
+def normalises_over_rows_alone(resident: Resident, feed: Feed) -> bool:
+    """Whether a BatchNorm layer gets one value of each channel from a row, and so needs several."""
+    inputs: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in resident.module.modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: inputs.extend(x)))
+        resident.module.eval()(feed.inputs(_probe_rows(feed)))
+    return any(x[0].numel() == x.shape[1] for x in inputs)
 
 
 @torch.no_grad()
 def rows_are_independent(resident: Resident, feed: Feed) -> bool:
     """Whether, in training, a row's output depends on no other row, chance or earlier batch."""
-    if any(isinstance(m, nn.modules.dropout._DropoutNd) for m in resident.module.modules()):
-        return False
     module, rows = resident.module.train(), _probe_rows(feed)
-    with _restored(resident) as before:
+    with _restored(resident):
+        # A layer that starts at zero would hide whatever comes before it.
+        for weight in resident.tensors(resident.trained).values():
+            weight.add_(torch.randn_like(weight), alpha=0.02)
+        before, chance = _copy(resident), _chance()
         together: Tensor = module(feed.inputs(rows))
         apart = torch.cat([module(feed.inputs(part)) for part in (rows[:2], rows[2:])])
-        again = module(feed.inputs(rows))
-        unchanged = all(own.equal(before[n]) for n, own in resident.tensors(list(before)).items())
+        unchanged = all(own.equal(before[name]) for name, own in _copy(resident).items())
     tolerance = 100 * torch.finfo(feed.dtype).eps * float(together.abs().max())
-    return unchanged and together.equal(again) and together.allclose(apart, 0, tolerance)
+    return unchanged and chance == _chance() and together.allclose(apart, 0, tolerance)
+
+
+def _chance() -> object:
+    """The state of each generator that a model may draw from."""
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    own = [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
+    return own, random.getstate(), str(np.random.get_state())
+
+
+def _copy(resident: Resident) -> Weights:
+    tensors = resident.tensors(resident.moving + resident.frozen)
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
 def _probe_rows(feed: Feed) -> Array:
@@ -52,10 +84,9 @@ def _probe_rows(feed: Feed) -> Array:
 
 
 @contextmanager
-def _restored(resident: Resident) -> Iterator[Weights]:
-    tensors = resident.tensors(resident.moving + resident.frozen)
-    before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+def _restored(resident: Resident) -> Iterator[None]:
+    before = _copy(resident)
     try:
-        yield before
+        yield
     finally:
         resident.load(before)
