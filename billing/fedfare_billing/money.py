@@ -40,7 +40,7 @@ def total(amounts: Iterable[Decimal]) -> Decimal:
 def dollars(amount: Decimal) -> str:
     """For display: cents, or two significant digits of what is less than ten cents."""
     places = max(2, 1 - amount.adjusted()) if amount else 2
-    size = abs(amount).quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP, _EXACT)
+    size = amount.copy_abs().quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP, _EXACT)
     whole, _, decimals = f"{size:,f}".partition(".")
     return f"{'−' if amount < 0 else ''}${whole}.{decimals.rstrip('0'):0<2}"
 

@@ -64,7 +64,7 @@ def _figures(inputs: Inputs, result: FleetForecast, fitted: str) -> list[Markup]
     pace = float(fleet.rounds_per_day)
     sizes = _steps(max(2 * fleet.model_size, 1.3 * (even or 0)), MAX_SIZE)
     rounds = _steps(max(3 * fleet.rounds, _STEPS), MAX_COUNT)
-    paces = sorted({min(max(pace * 10 ** (step / 6), 0.001), 1e9) for step in range(-6, 7)})
+    paces = _paces(pace, fleet.trainings * fleet.rounds)
     return [
         _cost_chart(
             f"Cost against model size{fitted}",
@@ -96,6 +96,13 @@ def _steps(least: float, limit: int) -> Iterable[int]:
     """Even steps from 1 to a round number."""
     last = min(fit(Axis(""), [least]).high, limit)
     return (max(1, round(last * step / _STEPS)) for step in range(_STEPS + 1))
+
+
+def _paces(pace: float, rounds: int) -> list[float]:
+    """Even steps on a log scale. They reach down to a month of training, where pace matters."""
+    low, high = min(pace / 10, rounds / 30), pace * 10
+    steps = (low * (high / low) ** (step / _STEPS) for step in range(_STEPS + 1))
+    return sorted({pace, *(min(max(step, 0.001), 1e9) for step in steps)})
 
 
 def _varied_chart(varied: Sweep, fitted: str) -> Markup:

@@ -38,6 +38,8 @@ def device_charts(job: FLJob, records: Sequence[RoundRecord]) -> list[Markup]:
     missing = _series(records, dropped="Dropped out", late="Late", rejected="Rejected")
     missing = [one for one in missing if any(count for _, count in one.points)]
     staleness = _series(records, staleness="Mean", max_staleness="Largest")
+    if staleness[0].points == staleness[1].points:  # a round of one update
+        staleness = _series(records, staleness="The round's update")
     timed = records if simulates_devices(job) else []
     longest = max((record.simulated_seconds for record in timed), default=0)
     unit, size = next((entry for entry in _TIME_UNITS if longest >= 3 * entry[1]), ("seconds", 1))

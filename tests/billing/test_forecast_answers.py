@@ -219,6 +219,12 @@ def test_an_option_beats_the_job_which_beats_the_run():
     assert "rounds is set to 50, in place of the 4 that the run measured." in result.notes
 
 
+def test_a_round_that_cannot_be_filled_is_noted():
+    assert priced(registered=1000, lost_updates=0.5).notes == []
+    [note] = priced(registered=600, lost_updates=0.5).notes
+    assert "a round gets 300 of the 500" in note
+
+
 def test_a_small_population_caps_the_registered_devices():
     assert Inputs.of({"population": "100k"}).fleet.registered == 100_000
 
@@ -237,7 +243,7 @@ def test_a_small_population_caps_the_registered_devices():
         ({"rollout": "cnd"}, "--rollout: .* Did you mean 'cdn'"),
         ({"target_accuracy": "0.9"}, "needs a run"),
         ({"servers.protal.count": "2"}, "Did you mean 'portal'"),
-        ({"servers.portal.cuont": "2"}, "--servers.portal.cuont: .* type, count, days, side"),
+        ({"servers.portal.cuont": "2"}, "--servers portal.cuont: .* type, count, days, side"),
         ({"servers.portal.type": "m9.huge"}, "no instance type 'm9.huge'"),
         ({"servers.tagging.days": "training"}, "only federated servers"),
         ({"servers.tagging.days": "soon"}, "all, training or a number of days"),

@@ -134,3 +134,10 @@ def test_a_forecast_that_cannot_be_priced_leaves_the_rest_of_the_page(tmp_path, 
     (tmp_path / "ours.yaml").write_text("{name: own-book, date: 2027-01-01, base: us-east-1}")
     assert "own-book" in run_report(store, tmp_path)
     assert "own-book" not in run_report(store, tmp_path, read_price_files=False)
+
+
+@pytest.mark.parametrize(("largest", "curves"), [(2, 1), (5, 2)])
+def test_the_staleness_of_single_updates_is_one_curve(open_page, tmp_path, largest, curves):
+    rounds = records(3, staleness=2, max_staleness=largest)
+    page = open_page(run_report(run_folder(tmp_path, rounds)))
+    assert page.locator("figure", has_text="Staleness").locator("polyline").count() == curves

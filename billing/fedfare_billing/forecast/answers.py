@@ -123,6 +123,11 @@ def _evidence_notes(inputs: Inputs) -> Iterator[str]:
                 f"{to_camel(name)} is set to {show(getattr(fleet, name))}, "
                 f"in place of the {show(measured)} that the run measured."
             )
+    if (arriving := fleet.registered * (1 - fleet.lost_updates)) < fleet.devices_per_round:
+        yield (
+            f"Too few devices are registered to make up for lost updates: a round gets "
+            f"{count_text(arriving)} of the {fleet.devices_per_round:,} that it waits for."
+        )
     if inputs.source("rounds") == "measured" and evidence.cohort != fleet.devices_per_round:
         yield (
             f"The run's cohort was {evidence.cohort:,}. With {fleet.devices_per_round:,} "

@@ -55,7 +55,7 @@ class Inputs:
             if target is not None:
                 raise InputError(
                     "A target accuracy needs a run that measures the rounds to it. "
-                    "Name the run's folder, or give --rounds."
+                    "Name the run's folder, or give --rounds in its place."
                 )
             return Evidence()
 

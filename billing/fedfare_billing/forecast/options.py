@@ -50,7 +50,8 @@ def with_options(section: Forecast, options: Mapping[str, Any], flag: str = "--"
         if path[0] == "servers" and cause.startswith("there is no such field"):
             cause = "there is no such field. Choose from: type, count, days, side."
         name = ".".join([to_snake(str(path[0])), *map(str, path[1:])])
-        raise InputError(f"{flag}{option_name(name)}: {cause}") from None
+        option = f"{flag}{option_name(name)}".replace("--servers.", "--servers ")
+        raise InputError(f"{option}: {cause}") from None
 
 
 def _typed(name: str, value: Any) -> Any:
