@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from copy import deepcopy
 from functools import cache
-from itertools import cycle, pairwise
+from itertools import chain, count, pairwise
 from pathlib import Path
 
 import torch
@@ -88,11 +88,12 @@ def fsvrg_round(workload: Workload, step_size: float) -> float:
 
 
 def coop_merges(workload: Workload, min_age: int, max_age: int, merges: int) -> float:
-    """Equally fast clients take turns: each trains, and then reads the server's age."""
+    """Equally fast clients finish in random order: each trains, and then reads the server's age."""
     server, age = network(workload), min_age
     models, ages = [deepcopy(server) for _ in range(workload.clients)], [0] * workload.clients
     began = time.perf_counter()
-    for client in cycle(range(workload.clients)):
+    turns = (torch.randperm(workload.clients).tolist() for _ in count())
+    for client in chain.from_iterable(turns):
         _epoch(models[client], workload, client)
         if (gap := age - ages[client]) < min_age:
             continue

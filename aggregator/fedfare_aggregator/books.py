@@ -16,6 +16,8 @@ class Flight(Record):
     event: Literal["start", "arrive", "drop"]
     due: float
     turn: int
+    lot: float
+    """Orders events that are due together, or else equal devices would keep one order for ever."""
     client: int | None = None
     version: int = 0
     start: str | None = None

@@ -7,6 +7,7 @@ import hashlib
 import logging
 from dataclasses import dataclass
 
+from fedfare_aggregator import blobs
 from fedfare_aggregator.books import Books
 from fedfare_aggregator.progress import Progress
 from fedfare_core.documents import Document
@@ -69,8 +70,8 @@ class Checkpoints:
         whole = [found for key in keys[-_KEPT:] if (found := self._read(key))]
         if keys and not whole:
             raise InputError(
-                f"Every checkpoint in {self._store} is damaged. Remove {PREFIX} to train from the "
-                "start."
+                f"Every checkpoint in {self._store} is damaged. Restore the folder, its hidden "
+                f"{blobs.PREFIX} too, or remove {PREFIX} to train from the start."
             )
         self._blobs_by_round = {found.progress.round: found.books.blobs() for found in whole}
         return whole[-1] if whole else None
@@ -92,6 +93,9 @@ class Checkpoints:
             return None
         if hashlib.sha256(tensors).hexdigest() != manifest.tensors_sha256:
             log.warning("Skipping a checkpoint: the tensors of %s are damaged.", key)
+            return None
+        if lost := set(manifest.books.blobs()).difference(self._store.list(blobs.PREFIX)):
+            log.warning("Skipping a checkpoint: %s points to %s, which is gone.", key, min(lost))
             return None
         tail = manifest.history_tail.encode()
         return Checkpoint(manifest.progress, manifest.books, Tensors.from_bytes(tensors), tail)

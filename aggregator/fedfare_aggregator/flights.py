@@ -12,6 +12,7 @@ from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.fleet.selection import newcomer
 from fedfare_aggregator.lookahead import compute_ahead
 from fedfare_core.errors import InputError
+from fedfare_core.randomness import uniform
 from fedfare_core.tensors import Tensors
 
 MAX_FLIGHTS = 10_000
@@ -47,7 +48,7 @@ class Flights:
         self._blobs = federation.dispatcher.blobs
         self._training = federation.algorithm.training("train")
         self._is_everyone = federation.cohort == federation.partition.count
-        self._events = sorted((f.due, f.turn, place) for place, f in books.flights.items())
+        self._events = sorted((f.due, f.lot, place) for place, f in books.flights.items())
         self._holders = Counter(flight.start for flight in books.flights.values())
         self._stored: tuple[Tensors, str] | None = None
         self._arrived: Arrived | None = None
@@ -136,7 +137,13 @@ class Flights:
             self._tally.bytes_down += down
             self._tally.check_ins += 1
         flight = Flight(
-            event="start", due=begins, turn=books.turns, client=client, start=start, version=version
+            event="start",
+            due=begins,
+            turn=books.turns,
+            lot=float(uniform(fleet.seed, "lot", books.turns)[0]),
+            client=client,
+            start=start,
+            version=version,
         )
         if client is not None:
             begins = max(begins, self._next_hope() if place in self._turned_away else 0)
@@ -169,7 +176,7 @@ class Flights:
         if math.isfinite(flight.due):
             self._books.flights[place] = flight
             self._holders[flight.start] += 1
-            heapq.heappush(self._events, (flight.due, flight.turn, place))
+            heapq.heappush(self._events, (flight.due, flight.lot, place))
         if old:
             self._holders -= Counter([old.start])
             keys = (old.start, old.upload, old.state)

@@ -39,7 +39,7 @@ def compute_ahead(federation: Federation, books: Books, model: Tensors, needed: 
 def _worth_computing(federation: Federation, books: Books, needed: int) -> list[int]:
     """The needed place, and those due next that are not likely to be too stale by then."""
     flights, places, version = books.flights, [needed], books.version + 1
-    for place in sorted(flights, key=lambda place: (flights[place].due, flights[place].turn)):
+    for place in sorted(flights, key=lambda place: (flights[place].due, flights[place].lot)):
         flight = flights[place]
         is_fresh = version - flight.version <= federation.algorithm.max_staleness
         if place != needed and flight.event == "arrive" and is_fresh:

@@ -84,7 +84,7 @@ def stop_reason(stop: Stop, progress: Progress) -> Ending | None:
         return Ending(
             "Complete",
             "PatienceExhausted",
-            f"The last {progress.since_best:,} evaluations were no better.",
+            f"No better score within a patience of {stop.patience:,}.",
         )
     if stop.rounds and progress.round >= stop.rounds:
         return Ending("Complete", "RoundsReached", f"Reached round {progress.round:,}.")

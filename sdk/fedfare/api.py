@@ -1,12 +1,13 @@
 """The Python way to run a job."""
 
 from collections.abc import Callable, Mapping
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from fedfare.local.running import Watcher, run_locally
 from fedfare_aggregator.run import Run
+from fedfare_core.errors import InputError
 from fedfare_core.outputs import Result, RoundRecord
 from fedfare_core.spec import FLJob, job_mapping, load_job, parse_job
 
@@ -28,7 +29,7 @@ def run(
         out: The run folder (`runs/NAME`).
         overrides: Fields to change, such as `{"local.epochs": 5}`.
         workers: How many processes may train at once (one a core). The model does not depend on it.
-        prices: The name or path of the bill's price book (us-east-1).
+        prices: The name or path of the bill's price book (the folder's, else us-east-1).
         on_round: Called with each round's record.
 
     Returns:
@@ -37,10 +38,11 @@ def run(
     Raises:
         InputError: The job, its data or its model is wrong, or `out` holds another job.
     """
+    overrides = _plain(overrides)
     if isinstance(job, str | PathLike):
         parsed, base = load_job(Path(job), overrides), Path(job).parent
     else:
-        manifest = job_mapping(job) if isinstance(job, FLJob) else job
+        manifest = job_mapping(job) if isinstance(job, FLJob) else _plain(job)
         parsed, base = parse_job(manifest, "the job", overrides), Path()
 
     class Calling(Watcher):
@@ -49,3 +51,17 @@ def run(
                 on_round(record)
 
     return run_locally(parsed, base, Path(out) if out else None, workers, prices, Calling()).result
+
+
+def _plain(value: Any) -> Any:
+    """Paths, tuples and numpy's numbers, as the values that a manifest has for them."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, PathLike):
+        return fspath(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, str | int | float | list | None):
+        raise InputError(f"A job holds text, numbers, lists and mappings, and not {value!r}.")
+    return value

@@ -131,7 +131,7 @@ def test_selection_allocates_the_same_for_12_million_devices_as_for_500_000():
 @pytest.mark.parametrize(
     ("spec", "lifetimes", "message"),
     [
-        ({}, "0.001\n0.001", "fewer than 1 clients were available"),
+        ({}, "0.001\n0.001", "too few clients were available"),
         ({"algorithm": {"name": "fedbuff"}}, "0.001\n0.001", "4 of the 4 clients have left"),
         (
             {"algorithm": {"name": "coop", "minAge": 2, "maxAge": 4}},
@@ -175,6 +175,8 @@ def test_a_trace_as_a_spreadsheet_saves_it_is_the_clean_one(tmp_path):
     [
         ("sped,dropout\n1,0\n", "unknown column 'sped'. Did you mean 'speed'"),
         ("speed,dropout\n1,0\n1,8\n", "line 3, column 'dropout': 8 should be from 0 to 1"),
+        ("client,speed\n2,1\n0,5\n", "numbered, but not in order"),
+        ("id,name\n0,a\n", "needs one of the columns"),
         ("speed,dropout\nfast,0\n", "'fast' is not a number"),
     ],
 )
@@ -182,3 +184,19 @@ def test_a_bad_trace_names_the_cause(tmp_path, text, message):
     (tmp_path / "trace.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_trace(tmp_path / "trace.csv")
+
+
+def test_a_device_whose_window_has_just_closed_waits_for_the_next():
+    phones = fleet(300, profile="phones")
+    for client in np.arange(300)[:, None]:
+        device = phones.devices(client)
+        closes = device.available_until(device.available_from(0)[0])[0]
+        assert device.available_from(closes)[0] == pytest.approx(closes + 0.7 * DAY)
+
+
+def test_coop_does_not_always_drop_the_same_of_equal_devices(tmp_path):
+    spec = {"clients": {"count": 12, "samples": 10}, "evaluate": {"every": 999}}
+    records = train(tmp_path, algorithm={"name": "coop"}, stop={"rounds": 100}, **spec).records
+    late = np.bincount([client for r in records for client in r.late_clients or []])
+    assert len(late) == 12
+    assert late.max() < 3 * late.min() + 6

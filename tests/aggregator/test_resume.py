@@ -1,6 +1,7 @@
 """Checkpoints, stopping, and whose run a folder is."""
 
 import json
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -211,3 +212,13 @@ def test_resume_from_may_unfreeze_weights_and_gets_new_patience(tmp_path):
     second = train(tmp_path / "second", tmp_path / "first", resumeFrom="first", **spec(False))
     assert second.records[0].round == first.result.rounds + 1
     assert (second.model["0.weight"] != first.model["0.weight"]).any()
+
+
+def test_a_folder_copied_without_its_clients_states_is_refused_whole(tmp_path):
+    spec = JOBS["scaffold"] | {"checkpoint": {"everySeconds": 0}}
+    train(tmp_path, **spec)
+    shutil.rmtree(tmp_path / ".work")
+    before = files(tmp_path)
+    with pytest.raises(InputError, match=r"its hidden \.work/ too"):
+        train(tmp_path, **spec)
+    assert files(tmp_path) == before

@@ -68,6 +68,7 @@ def test_a_file_as_people_save_it_is_the_clean_job(load, saved):
         ("0.001", "1e999", "line 9: spec.local.learningRate: it should be a finite number"),
         ("0.001", "-1", "line 9: .* should be greater than 0; it is -1"),
         ("1000", "true", "line 10: spec.stop.rounds: it should be a whole number, not true"),
+        ("rounds: 1000", "accuracy: 97", "line 10: spec.stop.accuracy: it should be a fraction"),
         ("perRound: 5", "perRound: 50", "line 7: .* larger than the population"),
         ("count: 20", "partition: IID", "'IID' is not a choice. Did you mean 'iid'"),
         ("hello", "My Job", "line 4: metadata.name: it should be lower-case letters"),
@@ -111,6 +112,8 @@ def test_overrides(load):
     assert (spec.local.epochs, spec.model.hidden, spec.stop.rounds) == (5, [3, 4], None)
     assert (spec.clients.fraction, spec.clients.per_round) == (0.5, None)
     assert load(CLEAN, "algorithm.name=centralized").spec.clients.count is None
+    own = CLEAN + "  algorithm: {factory: 'a.py:B'}\n  simulation: {minReports: 2}\n"
+    assert load(own, "algorithm.name=fedbuff").spec.algorithm.factory is None
     with pytest.raises(InputError, match=r"with --set local.epoch: .* Did you mean 'epochs'"):
         load(CLEAN, "local.epoch=5")
     with pytest.raises(InputError, match="FIELD=VALUE"):

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from decimal import Decimal
 
+import numpy as np
 import psutil
 import pytest
 
@@ -161,7 +162,12 @@ def test_the_saved_job_runs_from_anywhere_and_a_budget_suspends_until_it_is_rais
     assert (suspended.state, suspended.reason) == ("Suspended", "BudgetReached")
     seen = []
     saved = tmp_path / "run" / "job.yaml"
-    resumed = api.run(saved, saved.parent, overrides={"budget.maxUSD": 1}, on_round=seen.append)
+    resumed = api.run(
+        saved,
+        saved.parent,
+        overrides={"budget.maxUSD": np.int64(1), "model.args": None},
+        on_round=seen.append,
+    )
     assert (resumed.state, [record.round for record in seen]) == ("Complete", [1, 2, 3])
 
 

@@ -12,6 +12,7 @@ from fedfare_core.tensors import Array
 HOUR = 3600
 DAY = 24 * HOUR
 PLAN_BYTES = 1000
+_MARGIN = 1e-4
 
 # Most phones start charging in the evening. The others are in other time zones, or habits.
 _EVENING_HOUR, _EVENING_SPREAD_HOURS, _EVENING_SHARE = 22, 2, 0.6
@@ -36,8 +37,9 @@ class Devices:
     def available_from(self, time: float) -> Array:
         """The first moment from `time` on that each is available; infinite if it has left."""
         phase = (time - self.opens) % DAY
-        # A microsecond late, so that rounding never leaves the clock just short of the window.
-        moment = np.where(phase < self.stays, time, time - phase + DAY + 1e-6)
+        # The margins keep rounding from leaving the clock just outside, or just inside, a window.
+        is_open = (phase < self.stays - _MARGIN) | (self.stays >= DAY)
+        moment = np.where(is_open, time, time - phase + DAY + _MARGIN)
         return np.where((moment < self.leaves) & (self.stays > 0), moment, np.inf)
 
     def available_until(self, time: float) -> Array:

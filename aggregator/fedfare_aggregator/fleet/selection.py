@@ -32,8 +32,8 @@ def select(fleet: Fleet, wanted: int, fewest: int, time: float, *turn: int) -> S
         if len(found.clients) >= fewest:
             return found
     raise StalledError(
-        f"For a whole simulated day, fewer than {fewest:,} clients were available at once: the "
-        "others have left or are away. Raise clients.count, or change the simulation."
+        f"For a whole simulated day, too few clients were available at once ({fewest:,} needed): "
+        "the others have left or are away. Raise clients.count, or change the simulation."
     )
 
 

@@ -34,6 +34,7 @@ def read_trace(file: Path) -> Trace:
     proper_names = {name_key(name): name for name in _RANGES}
     for column in table.columns:
         if name_key(column.name) in _ROW_NAMES:
+            _check_order([column.text(row) for row in range(len(column.codes))], file)
             continue
         name = proper_names.get(name_key(column.name))
         if name is None or name in trace:
@@ -48,4 +49,14 @@ def read_trace(file: Path) -> Trace:
                 f"{table.place(column, row)}: {column.text(row)} should be {expected}."
             )
         trace[name] = values
+    if not trace:
+        raise InputError(f"simulation.trace: {file} needs one of the columns {', '.join(_RANGES)}.")
     return trace
+
+
+def _check_order(names: list[str], file: Path) -> None:
+    if all(name.isdecimal() for name in names) and names != sorted(names, key=float):
+        raise InputError(
+            f"simulation.trace: the rows of {file} are numbered, but not in order. Client k is "
+            "row k, so sort them."
+        )

@@ -53,6 +53,8 @@ def _cause(problem: ErrorDetails, path: FieldPath, root: type[BaseModel]) -> str
     if kind == "string_pattern_mismatch":
         expected = _PATTERNS.get(context["pattern"], f"text that matches {context['pattern']}")
         return f"it should be {expected}, not {given}."
+    if context.get("le", context.get("lt")) == 1:
+        return f"it should be a fraction, such as 0.9 for 90%; it is {given}."
     if kind in _EXPECTED:
         return f"it should be {_EXPECTED[kind]}, not {given}."
     return f"it {problem['msg'].split(' ', 1)[1]}; it is {given}."

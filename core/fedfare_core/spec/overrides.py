@@ -3,18 +3,33 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from fedfare_core.errors import InputError
+from fedfare_core.spec.simulation import ROUND_FIELDS
 from fedfare_core.spec.yaml_text import MAX_DEPTH, FieldPath, parse_yaml
 
 # An override replaces the manifest's fields that it rules out, so that one flag is enough.
+_COHORT = ("clients.perRound", "clients.fraction")
+_ROUND = tuple(f"simulation.{to_camel(field)}" for field in ROUND_FIELDS)
 _REPLACES = {
-    "clients.perRound": ("clients.fraction",),
-    "clients.fraction": ("clients.perRound",),
+    "clients.perRound": _COHORT,
+    "clients.fraction": _COHORT,
+    "model.factory": ("model.name", "model.hidden"),
+    "model.name": ("model.factory", "model.args"),
     "model.name=cnn": ("model.hidden",),
-    "algorithm.name=fedsgd": ("local.epochs", "local.batchSize"),
+    "algorithm.factory": ("algorithm.name",),
+    "algorithm.name": ("algorithm.factory", "algorithm.args"),
+    "algorithm.name=fedsgd": (
+        "local.epochs",
+        "local.batchSize",
+        "local.optimizer",
+        "local.momentum",
+    ),
     "algorithm.name=centralized": ("clients", "server", "simulation", "local.epochs"),
-    "algorithm.name=fsvrg": ("clients.perRound", "clients.fraction", "local"),
-    "algorithm.name=coop": ("clients.perRound", "clients.fraction", "server"),
+    "algorithm.name=fsvrg": (*_COHORT, "local"),
+    "algorithm.name=coop": (*_COHORT, *_ROUND, "server"),
+    "algorithm.name=fedbuff": _ROUND,
 }
 
 
@@ -34,7 +49,7 @@ def apply_overrides(manifest: dict[str, Any], overrides: Mapping[str, Any]) -> N
     for name, value in overrides.items():
         short = name.removeprefix("spec.")
         if value is not None:
-            for replaced in _REPLACES.get(short) or _REPLACES.get(f"{short}={value}", ()):
+            for replaced in (*_REPLACES.get(short, ()), *_REPLACES.get(f"{short}={value}", ())):
                 _set(manifest, field_path(replaced), None)
     for name, value in overrides.items():
         _set(manifest, field_path(name), value)

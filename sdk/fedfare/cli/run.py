@@ -21,7 +21,8 @@ def run(
         int | None, typer.Option(metavar="N", help="Processes that train at once (one a core).")
     ] = None,
     prices: Annotated[
-        str | None, typer.Option(metavar="BOOK", help="The bill's price book (us-east-1).")
+        str | None,
+        typer.Option(metavar="BOOK", help="The bill's price book (the folder's, or us-east-1)."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
