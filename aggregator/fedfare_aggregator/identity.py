@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from fedfare_aggregator import checkpoints
 from fedfare_core.documents import Document
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import RESULT_FILE, ROUNDS_FILE
@@ -59,12 +60,17 @@ class Identity(Document):
         """Refuses a folder that holds another job's work. One that never had a round is free."""
         earlier = self.stored(store)
         differences = self.differences(earlier) if earlier else {}
-        if differences and (_holds(store, ROUNDS_FILE) or _holds(store, RESULT_FILE)):
+        if differences and _has_work(store):
             raise InputError(
                 f"{store} holds a different job: {next(iter(differences.values()))}. Run this one "
                 "in another folder. Only stop, checkpoint, forecast and budget may change."
             )
         return not differences
+
+
+def _has_work(store: Store) -> bool:
+    is_past_the_start = len(store.list(checkpoints.PREFIX)) > 2
+    return is_past_the_start or _holds(store, ROUNDS_FILE) or _holds(store, RESULT_FILE)
 
 
 def _holds(store: Store, key: str) -> bool:

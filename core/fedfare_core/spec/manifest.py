@@ -1,5 +1,6 @@
 """Reads an FLJob from a file or a mapping, and writes it back."""
 
+import os
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -32,6 +33,8 @@ _SERVER_METADATA = (
 
 def load_job(path: Path, overrides: Mapping[str, Any] | None = None) -> FLJob:
     """The FLJob of a file, which may hold other Kubernetes objects beside it."""
+    if os.access(path / "job.yaml", os.F_OK):
+        raise InputError(f"{path} is a folder. Did you mean {path / 'job.yaml'}?")
     documents = read_yaml(path)
     if len(documents) > 1:
         documents = [d for d in documents if isinstance(d.value, dict) and _is_job(d.value)]
