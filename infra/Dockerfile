@@ -9,7 +9,10 @@ RUN python /image_requirements.py /pyproject.toml >/requirements.txt
 
 FROM ${BASE} AS libraries
 ENV PATH=/opt/fedfare/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1
-RUN useradd --uid 65532 --key UID_MAX=65532 --home-dir /tmp fedfare && python -m venv /opt/fedfare
+# Celery takes a process whose group has no name for root.
+RUN groupadd --gid 65532 fedfare \
+    && useradd --uid 65532 --gid 65532 --key UID_MAX=65532 --home-dir /tmp fedfare \
+    && python -m venv /opt/fedfare
 COPY requirements.lock /opt/
 COPY --from=requirements /requirements.txt /opt/
 RUN pip install --quiet --constraint /opt/requirements.lock --requirement /opt/requirements.txt
