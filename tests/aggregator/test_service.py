@@ -106,6 +106,7 @@ def test_requests_grow_with_shards_and_not_with_clients(start):
         ({"data": {"source": "../../other/data/x.npz"}}, "outside the namespace's data"),
         ({"data": {"source": "s3://fedfare/other/data/x.npz"}}, "A job reads s3://fedfare/team/"),
         ({"model": {"weights": "none.safetensors"}}, "model.weights: s3://fedfare/team/data/none"),
+        ({"forecast": {"prices": "us-est-1"}}, "spec.forecast"),
         ({"resumeFrom": "nobody"}, "no job nobody has finished in the namespace team"),
     ],
 )

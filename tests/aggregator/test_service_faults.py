@@ -108,9 +108,11 @@ def test_faults_change_nothing(server_programs, tmp_path):
         saved = max(pods.store.list("checkpoints/")).removeprefix("checkpoints/").partition(".")[0]
         assert int(saved) > reached
         job["spec"]["stop"]["rounds"] = last = int(saved) + 3
-        pods.job_file.write_text(yaml.safe_dump(job))
+        mistyped = job["spec"] | {"forecast": {"prices": "us-est-1"}}
+        pods.job_file.write_text(yaml.safe_dump(job | {"spec": mistyped}))
         aggregator.start()
         assert pods.ended()["state"] == "Complete"
+        assert "No forecast" in aggregator.output()
         assert second.popen.poll() is None
 
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))

@@ -6,7 +6,6 @@ from contextlib import suppress
 from fedfare_aggregator.service.attempts import GaveUpError
 from fedfare_aggregator.service.pod import Pod
 from fedfare_aggregator.service.training import train
-from fedfare_billing.forecast import check_forecast
 from fedfare_core.cluster.broker import BrokerError
 from fedfare_core.cluster.shared_data import withdraw
 from fedfare_core.errors import InputError
@@ -51,8 +50,6 @@ def _stored_result(pod: Pod) -> Result | None:
 
 def _train_through_losses(pod: Pod, job: FLJob) -> Result | None:
     """When the store loses a key, start again from whatever it still has."""
-    if job.spec.forecast is not None:
-        check_forecast(job, pod.settings.code_folder)
     restarts, furthest = 0, 0
     while True:
         try:

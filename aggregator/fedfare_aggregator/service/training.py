@@ -10,6 +10,7 @@ from fedfare_aggregator.run import Run
 from fedfare_aggregator.service.celery_workers import CeleryWorkers
 from fedfare_aggregator.service.monitor import RECENT_ROUNDS
 from fedfare_aggregator.service.pod import Pod
+from fedfare_billing.forecast import check_forecast
 from fedfare_core.cluster.layout import finished_jobs
 from fedfare_core.cluster.names import JobKey
 from fedfare_core.cluster.shared_data import receive, share
@@ -52,7 +53,11 @@ def train(pod: Pod, job: FLJob) -> Result | None:
 
 
 def _open(pod: Pod, job: FLJob) -> Run:
-    parent = _parent(pod, job.spec.resume_from) if job.spec.resume_from else None
+    is_new = not any(key.endswith(".json") for key in pod.store.list(checkpoints.PREFIX))
+    # A bad edit of the forecast must not end a job that has trained already.
+    if is_new and job.spec.forecast is not None:
+        check_forecast(job, pod.settings.code_folder)
+    parent = _parent(pod, job.spec.resume_from) if is_new and job.spec.resume_from else None
     dataset = _dataset(pod, job)
     workers = CeleryWorkers(
         pod.broker,
@@ -77,10 +82,8 @@ def _dataset(pod: Pod, job: FLJob) -> Dataset:
     return dataset
 
 
-def _parent(pod: Pod, name: str) -> Store | None:
-    """The folder of the job that `resumeFrom` names, unless this job has its own checkpoint."""
-    if any(key.endswith(".json") for key in pod.store.list(checkpoints.PREFIX)):
-        return None
+def _parent(pod: Pod, name: str) -> Store:
+    """The folder of the job that `resumeFrom` names."""
     own, uid = pod.settings.key, pod.settings.resume_from_uid
     if uid:
         return pod.store_of(JobKey(own.namespace, name, uid))
