@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
+from time import gmtime, strftime
 from typing import NamedTuple
 
 from fedfare_core.errors import InputError
@@ -27,8 +28,7 @@ ALWAYS = Span(0, int(datetime(9000, 1, 1, tzinfo=UTC).timestamp()))
 @lru_cache(maxsize=256)
 def utc(time: int) -> str:
     """Such as 2026-12-01T08:30:00Z."""
-    day, second = divmod(time, DAY)
-    return _date(day) + _time_of_day(second)
+    return strftime("%Y-%m-%dT%H:%M:%SZ", gmtime(time))
 
 
 def seconds(timestamp: str) -> int:
@@ -96,13 +96,3 @@ def _month_of_day(day: int) -> Span:
     first = datetime.fromtimestamp(day * DAY, UTC).replace(day=1)
     following = first.replace(year=first.year + first.month // 12, month=first.month % 12 + 1)
     return Span(int(first.timestamp()), int(following.timestamp()))
-
-
-@lru_cache(maxsize=4096)
-def _date(day: int) -> str:
-    return f"{datetime.fromtimestamp(day * DAY, UTC):%Y-%m-%d}"
-
-
-@lru_cache(maxsize=DAY)
-def _time_of_day(second: int) -> str:
-    return f"T{second // HOUR:02}:{second // MINUTE % 60:02}:{second % MINUTE:02}Z"

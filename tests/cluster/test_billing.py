@@ -41,7 +41,9 @@ print(answer.data.decode())
 # Run in a worker's pod, so that it dies holding a shard: otherwise it finishes that, and leaves.
 FREEZE = """
 import psutil
-pool = psutil.Process(1).children()
+workers = [each for each in psutil.process_iter() if "fedfare_worker.service" in each.cmdline()]
+pool = [each for each in workers if each.parent() in workers]
+assert pool
 for _ in range(600):
     if any(all(child.cpu_percent(0.05) > 10 for _ in range(2)) for child in pool):
         break

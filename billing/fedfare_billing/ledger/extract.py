@@ -1,10 +1,11 @@
 """Reads the usage of a window, for everyone, one namespace or one job."""
 
-import json
 from collections import defaultdict
 from functools import cache
 from sqlite3 import Connection
 from typing import Any
+
+from pydantic_core import from_json
 
 from fedfare_billing.ledger.schema import ANY_ACCOUNT
 from fedfare_billing.periods import MINUTE, Span, by_month, month_of
@@ -15,7 +16,7 @@ _ACCOUNT = "id, namespace, name, uid, labels, opened, ended, closed, terms, budg
 
 def read_accounts(db: Connection, condition: str, values: dict[str, Any]) -> list[Account]:
     rows = db.execute(f"SELECT {_ACCOUNT} FROM accounts WHERE {condition} ORDER BY id", values)
-    return [Account._make((*row[:4], row[4] and json.loads(row[4]), *row[5:])) for row in rows]
+    return [Account._make((*row[:4], row[4] and from_json(row[4]), *row[5:])) for row in rows]
 
 
 def read_terms(db: Connection) -> dict[int, Terms]:

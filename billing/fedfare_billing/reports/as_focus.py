@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import lru_cache
 
 from fedfare_billing.periods import month_of, utc
-from fedfare_billing.reports.cells import number, text
+from fedfare_billing.reports.cells import text
 from fedfare_billing.reports.charges import Charge
 from fedfare_billing.reports.grouping import SHARED
 from fedfare_billing.reports.statement import Statement
@@ -57,17 +57,19 @@ _UNITS = {
 def as_focus(statement: Statement) -> str:
     rows = [",".join((*_COLUMNS, *_CONSTANTS))]
     constants = ",".join(_CONSTANTS.values())
+    regions = {id(terms): text(terms.book.region) for terms in statement.terms}
     for account, charges in statement.accounts:
         job = {"fedfare.dev/job": account.name} if account.name else {}
         tags, namespace = (account.labels or {}) | job, account.namespace or SHARED
         path = "/".join(filter(None, (namespace, account.name, account.uid)))
+        itself = text(path)
         whose = f"{text(namespace)},{text(json.dumps(tags)) if tags else ''},{constants}"
         for c in charges:
-            book, resource = c.terms.book, f"{path}/{c.resource}" if c.resource else path
+            resource = text(f"{path}/{c.resource}") if c.resource else itself
             rows.append(
                 f"{_what(c)},"
                 f"{_when(c.start, c.end)},{_SERVICES[c.kind]},"
-                f"{text(book.region)},{text(resource)},{whose}"
+                f"{regions[id(c.terms)]},{resource},{whose}"
             )
     return "\r\n".join([*rows, ""])
 
@@ -88,10 +90,13 @@ def _unit(unit: str, gb_bytes: int) -> str:
 
 @lru_cache(maxsize=16)
 def _when(start: int, end: int) -> str:
-    return ",".join(map(utc, (start, end, *month_of(start))))
+    month = month_of(start)
+    return f"{utc(start)},{utc(end)},{utc(month.start)},{utc(month.end)}"
 
 
 def _decimal(amount: Decimal) -> str:
     """Always with a point, or a reader that guesses types takes a column for integers."""
-    written = number(amount)
+    written = str(amount)
+    if "E" in written:
+        written = f"{amount:f}"
     return written if "." in written else f"{written}.0"

@@ -9,15 +9,16 @@ _FORMULA = r"\s*[-=+@＝＋－＠]|[\t\r\n]"
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _VALUE = rf"(true|false|[0-9][-0-9.:/e]*|({_MONTHS})[a-z]*-?[0-9]+)\Z"
 _NOT_TEXT = re.compile(f"{_FORMULA}|{_VALUE}", re.IGNORECASE)
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=65536)
 def text(cell: str) -> str:
     """With an apostrophe first, if a spreadsheet would run the cell or take it for a value."""
     if _NOT_TEXT.match(cell):
         cell = f"'{cell}"
-    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+    if "," in cell or ";" in cell or '"' in cell or not cell.isprintable():
+        return '"' + cell.replace('"', '""') + '"'
+    return cell
 
 
 def number(amount: Decimal) -> str:

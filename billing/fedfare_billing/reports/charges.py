@@ -40,12 +40,12 @@ def charges(usage: Usage) -> list[Charge]:
         end, known = month_of(time).end, list(tariffs.values())
         return next((each for each in reversed(known) if each.terms.since < end), known[0])
 
+    (since, until), repeated = usage.window, usage.repeated
     for pod in usage.pods:
-        account = accounts[pod.account]
+        account, lost = accounts[pod.account], repeated.get(pod.account, ())
         end = max(pod.end, pod.start + tariff(account, pod.start).least_seconds)
-        repeated = usage.repeated.get(pod.account, ())
-        for span in by_month(max(pod.start, usage.window.start), min(end, usage.window.end)):
-            lines[pod.account] += _pod(account, tariff(account, span.start), pod, span, repeated)
+        for span in by_month(max(pod.start, since), min(end, until)):
+            lines[pod.account] += _pod(account, tariff(account, span.start), pod, span, lost)
     for requests in usage.requests:
         account = accounts[requests.account]
         lines[account.id].append(_requests(account, tariff(account, requests.start), requests))
@@ -91,5 +91,8 @@ def _requests(account: Account, tariff: Tariff, row: Requests) -> Charge:
 def _storage(account: Account, tariff: Tariff, row: Stored) -> Charge:
     _, start, end, byte_seconds = row
     note = f"{byte_seconds // (end - start):,} bytes on average for {end - start:,} s"
-    item, priced = f"Storage in {utc(start)[:7]}", tariff.storage.applied(byte_seconds, note)
+    item, priced = (
+        f"Storage in {utc(month_of(start).start)[:7]}",
+        tariff.storage.applied(byte_seconds, note),
+    )
     return Charge(account, tariff.terms, "Storage", item, start, end, *priced)

@@ -1,10 +1,10 @@
 """The unit prices of some terms, and the rounding of a quantity."""
 
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from functools import cache
 from typing import Literal, NamedTuple, Self
 
-from fedfare_billing.money import QUANTITY_PLACES, times
+from fedfare_billing.money import QUANTITY_PLACES
 from fedfare_billing.periods import HOUR
 from fedfare_billing.prices import Price
 from fedfare_billing.reports.pod_prices import GIB, pod_prices
@@ -16,6 +16,7 @@ Priced = tuple[Decimal, str, Decimal, Decimal, str]
 
 _SCALE = 10**QUANTITY_PLACES
 _LAST_PLACE = Decimal(1).scaleb(-QUANTITY_PLACES)
+_times = Context(prec=MAX_PREC).multiply
 
 
 class Rate(NamedTuple):
@@ -35,9 +36,9 @@ class Rate(NamedTuple):
         unit, size, price, own_note = self
         whole, rest = divmod(usage * _SCALE, size)
         whole += (2 * rest, whole % 2) > (size, 0)
-        quantity = times(Decimal(whole), _LAST_PLACE)
+        quantity = _times(whole, _LAST_PLACE)
         note = f"{note}; {own_note}" if own_note else note
-        return quantity, unit, price, times(quantity, price), note
+        return quantity, unit, price, _times(quantity, price), note
 
 
 _FREE = Rate("request", 1, Decimal(0))
