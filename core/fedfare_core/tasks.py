@@ -83,6 +83,7 @@ class ModelInfo(Record):
     parameters: int
     model_bytes: int
     engine: str
+    on_gpu: bool
     code_digest: str
 
 

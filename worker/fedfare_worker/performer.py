@@ -125,6 +125,7 @@ class _LoadedJob:
             parameters=sum(weight.numel() for weight in module.parameters()),
             model_bytes=state.nbytes,
             engine=self._engine.engine_for(training, typical).name,
+            on_gpu=self._device.type != "cpu",
             code_digest=self._code_digest,
         )
         return Reply(model=model)

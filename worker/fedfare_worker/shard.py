@@ -66,13 +66,16 @@ class ShardTrainer:
 
     def _can_sum(self, task: TrainTask, work: Work) -> bool:
         """Whether nothing needs a single client's update."""
-        kind, training = type(self.algorithm), work.training
+        training = work.training
         has_moments = training.optimizer != "sgd" or training.momentum
         return (
-            (kind.correction, kind.upload) == (Algorithm.correction, Algorithm.upload)
+            not (self._overrides("correction") or self._overrides("upload"))
             and not (training.keep_optimizer and has_moments)
             and not task.singles
         )
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self.algorithm), hook) is not getattr(Algorithm, hook)
 
     def _sum(self, task: TrainTask, work: Work, members: list[_Member], outcome: _Outcome) -> bool:
         trainees = [trainee for _, trainee in self._prepare(task, work, members)]
@@ -140,7 +143,9 @@ class ShardTrainer:
                 client.state = Tensors.from_bytes(self.store.get(assignment.state))
                 if work.training.keep_optimizer:
                     trainee.moments = to_weights(client.state, device)
-            trainee.correction = to_weights(_returned(self.algorithm.correction, client), device)
+            if self._overrides("correction"):
+                correction = _returned(self.algorithm.correction, client)
+                trainee.correction = to_weights(correction, device)
             trainee.weight = float(self.algorithm.weight(client))
             pairs.append((client, trainee))
         return pairs

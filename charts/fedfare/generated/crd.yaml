@@ -354,8 +354,7 @@ spec:
                     minimum: 1
                     type: integer
                     description: About how many rows × epochs one core takes as one task. Lower it to
-                      use more cores; raise it for a GPU (3000 on the dense engines, 600 on the general
-                      one).
+                      use more cores (3000 on the dense engines, 600 on the general one, 50000 on a GPU).
                 type: object
                 default: {}
               server:

@@ -56,9 +56,9 @@ def make_schedule(group: Sequence[Trainee], training: Training, seed: int) -> Sc
     for epoch in range(training.epochs):
         shuffled = rows
         if training.shuffle and sizes.max() > batch:
-            keys = random_bits(seed, "shuffle", ids, turns, epoch, place)
+            lots = (random_bits(seed, "shuffle", ids, turns, epoch, place) >> 24).astype(np.int64)
             # A client with a single batch keeps its order, whoever shares its group.
-            shuffled = rows[np.lexsort((keys * (batches[owner] > 1), owner))]
+            shuffled = rows[np.argsort(owner << 40 | lots * (batches[owner] > 1), kind="stable")]
         slots = (owner, epoch * batches[owner] + place // batch, place % batch)
         padded[slots], shares[slots] = shuffled, share
     return Schedule(padded, shares, learning_rates(group, training))
