@@ -1,6 +1,7 @@
 """Makes a job's paths absolute, so that the `job.yaml` in its run folder is a valid job there."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from fedfare_billing.prices import built_in_books
@@ -23,7 +24,7 @@ def anchored(job: FLJob, base: Path) -> FLJob:
 
     # A table has a label, and its `client` is a column.
     client = {} if job.spec.data.label else {"client": path}
-    anchors = {
+    anchors: dict[str, dict[str, Callable[[str], str]]] = {
         "data": {"source": path, "test": path, **client},
         "model": {"weights": path, "factory": code},
         "algorithm": {"factory": code},
