@@ -11,9 +11,11 @@ import pytest
 from minio.commonconfig import CopySource
 from prometheus_client.parser import text_string_to_metric_families
 
-from fedfare.billing.cluster import find_billing
+from fedfare.billing import question
+from fedfare.billing.cluster import Billing, find_billing
 from fedfare_billing.bill import Bill
-from fedfare_billing.periods import utc
+from fedfare_billing.periods import ALWAYS, utc
+from fedfare_billing.reports.statement import Choice
 from fedfare_core.cluster import billing_access as access
 from fedfare_core.cluster.credentials import store_policy, user_name
 from fedfare_core.cluster.kinds import FLJOB, POD, SECRET
@@ -187,6 +189,31 @@ def test_the_cli_finds_the_token_that_a_users_roles_allow(billing):
     assert found(billing.namespace, "finance").sees_all
     with pytest.raises(InputError, match="no way to the bills"):
         found(team, "nobody")
+
+
+def test_a_share_of_the_platform_is_for_readers_and_a_mistyped_job_is_named(billing, monkeypatch):
+    job = billing.new_job("sharing")
+    billing.put_pod(job, "sharing", _now() - 100, _now())
+    billing.wait(lambda: billing.status(job).get("cost", "0") != "0", "a cost")
+    kube = Kube.connect(billing.api_server.kubeconfig)
+    # This API server has no network behind it, so its proxy is stepped over.
+    kube.send = lambda method, target, body, headers, _: billing.request(
+        method, target.partition("/proxy")[2], headers[access.TOKEN_HEADER]
+    )
+
+    def ask(reach, name, spread):
+        way = Billing(kube, "platform", "billing", access.bill_token(billing.billing_key, reach))
+        monkeypatch.setattr(question, "find_billing", lambda *_: way)
+        choice = Choice(billing.team, spread_shared=spread)
+        return question.ask(kube, question.Question(ALWAYS, choice, name))
+
+    own, shared = ask(billing.team, "sharing", False), ask("*", "sharing", True)
+    assert {line.account.key for line in shared.charges} == {job}
+    assert shared.total - own.total == quantity(shared, "Shared") > 0
+    with pytest.raises(InputError, match="reader role"):
+        ask(billing.team, "sharing", True)
+    with pytest.raises(InputError, match="Did you mean 'sharing'"):
+        ask(billing.team, "shairng", False)
 
 
 @pytest.mark.parametrize(
