@@ -76,11 +76,13 @@ def as_focus(statement: Statement) -> str:
 
 def _what(charge: Charge) -> str:
     used = f"{_decimal(charge.quantity)},{_unit(charge.unit, charge.terms.book.gb_bytes)}"
-    costs = f"{_decimal(charge.cost)}," * 4
+    cost = _decimal(charge.cost)
     description = f"{charge.item} ({charge.note})" if charge.note else charge.item
     if not description.isascii():  # which the validator demands
         description = description.replace("† ", "").encode("ascii", "replace").decode()
-    return f"{costs}{_decimal(charge.unit_price)},{used},{used},{text(description)}"
+    return (
+        f"{cost},{cost},{cost},{cost},{_price(charge.unit_price)},{used},{used},{text(description)}"
+    )
 
 
 @lru_cache(maxsize=16)
@@ -100,3 +102,6 @@ def _decimal(amount: Decimal) -> str:
     if "E" in written:
         written = f"{amount:f}"
     return written if "." in written else f"{written}.0"
+
+
+_price = lru_cache(maxsize=64)(_decimal)

@@ -113,8 +113,9 @@ def costs_by_kind(lines: Iterable[Charge]) -> dict[Kind, Decimal]:
 def statement(usage: Usage, choice: Choice, by: str | None = None) -> Statement:
     """To spread the shared cost, `usage` must be everyone's."""
     accounts = {account.id: account for account in usage.accounts if choice.takes(account)}
-    priced = spread(charges(usage)) if choice.spread_shared else charges(usage)
-    lines = [line for line in priced if line.account.id in accounts]
+    lines = spread(charges(usage)) if choice.spread_shared else charges(usage)
+    if len(accounts) < len(usage.accounts):
+        lines = [line for line in lines if line.account.id in accounts]
     used = {id(line.terms): line.terms for line in lines}.values()
     terms = sorted(used, key=lambda each: each.since) or [usage.terms[max(usage.terms)]]
     job = next(iter(accounts.values()), None) if choice.job else None
@@ -129,7 +130,7 @@ def statement(usage: Usage, choice: Choice, by: str | None = None) -> Statement:
             *_notes(choice, terms, lines),
             *(_unlabelled(usage, choice) if job or choice.labels or "label" in (by or "") else ()),
         ],
-        gaps=_gaps(usage, choice, accounts) + _unpriced(lines),
+        gaps=_gaps(usage, choice, accounts) + _unpriced(lines, terms),
         by=by,
         progress=progress(lines, usage.training) if whole_job and usage.training else None,
     )
@@ -195,7 +196,9 @@ def _gaps(usage: Usage, choice: Choice, accounts: Mapping[int, Account]) -> list
     ]
 
 
-def _unpriced(lines: Sequence[Charge]) -> list[str]:
+def _unpriced(lines: Sequence[Charge], terms: Sequence[Terms]) -> list[str]:
+    if all("gpu-hour" in each.book.prices for each in terms):
+        return []
     books = (line.terms.book for line in lines if line.kind == "GPU")
     names = sorted({book.name for book in books if "gpu-hour" not in book.prices})
     return [f"GPU time is not priced: the price book {name} has no gpu-hour." for name in names]
