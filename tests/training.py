@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from fedfare_aggregator.inheritance import Parent
 from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.run import Run
 from fedfare_core.data import LocalLocator, prepare
@@ -28,11 +29,11 @@ class InProcess:
             yield index, Reply.model_validate_json(reply.model_dump_json())
 
 
-def open_run(folder, parent=None, **spec):
+def open_run(folder, parent=None, has_ended=False, **spec):
     own, locator = job(**spec), LocalLocator(Path())
     dataset = prepare(own.spec.data, own.spec.seed, locator)
     workers = InProcess(Performer(own, dataset, FolderStore(folder), Path()))
-    inputs = Inputs(dataset, locator, Path(), parent and FolderStore(parent))
+    inputs = Inputs(dataset, locator, Path(), parent and Parent(FolderStore(parent), has_ended))
     return Run(own, inputs, FolderStore(folder), workers)
 
 

@@ -1,6 +1,7 @@
 """`resumeFrom`: a job starts from the last checkpoint of another."""
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from fedfare_aggregator.books import Books
 from fedfare_aggregator.checkpoints import Checkpoint, Checkpoints
@@ -18,8 +19,17 @@ _SAME_TRAINING = ("metadata.name", "resumeFrom", "model.weights")
 _SAME_STATE = (*_SAME_TRAINING, "evaluate.every", "local.learningRate")
 
 
+@dataclass(frozen=True)
+class Parent:
+    """The job that `resumeFrom` names."""
+
+    store: Store
+    has_ended: bool = False
+    """Known from elsewhere. A job that an operator ended has written no result."""
+
+
 def inherit(
-    spec: Spec, identity: Identity, first: Tensors, frozen: list[str], parent: Store, store: Store
+    spec: Spec, identity: Identity, first: Tensors, frozen: list[str], parent: Parent, store: Store
 ) -> Checkpoint:
     """The parent's last checkpoint, with its history and what it points to copied over."""
     name = spec.resume_from
@@ -39,20 +49,21 @@ def inherit(
             f"stop: the rounds of {name} count too, and it has met this already. {ending.message} "
             "Raise stop."
         )
-    for key in {*History(parent, start.progress.round).keys(), *start.books.blobs()}:
-        store.put(key, parent.get(key))
+    for key in {*History(parent.store, start.progress.round).keys(), *start.books.blobs()}:
+        store.put(key, parent.store.get(key))
     return start
 
 
-def _finished(parent: Store, name: str | None) -> tuple[Identity, Checkpoint]:
-    try:
-        result = Result.from_json(parent.get(RESULT_FILE), f"{RESULT_FILE} in {parent}")
-    except MissingKeyError:
-        raise InputError(f"resumeFrom: {name} is not a finished job ({parent}).") from None
-    identity, checkpoint = Identity.stored(parent), Checkpoints(parent).latest()
-    if result.state == "Suspended" or identity is None or checkpoint is None:
-        raise InputError(f"resumeFrom: {name} has not finished, or left no checkpoint.")
-    if checkpoint.progress.round != result.rounds:
+def _finished(parent: Parent, name: str | None) -> tuple[Identity, Checkpoint]:
+    store, result = parent.store, None
+    with suppress(MissingKeyError):
+        result = Result.from_json(store.get(RESULT_FILE), f"{RESULT_FILE} in {store}")
+    if not (parent.has_ended or (result and result.state != "Suspended")):
+        raise InputError(f"resumeFrom: {name} is not a finished job ({store}).")
+    identity, checkpoint = Identity.stored(store), Checkpoints(store).latest()
+    if identity is None or checkpoint is None:
+        raise InputError(f"resumeFrom: {name} left no checkpoint.")
+    if result and checkpoint.progress.round != result.rounds:
         raise InputError(
             f"resumeFrom: {name} failed after its last checkpoint. To train on from the model that "
             f"it kept, name its {MODEL_FILE} in model.weights."

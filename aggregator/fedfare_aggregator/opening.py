@@ -16,7 +16,7 @@ from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.fleet.devices import Fleet
 from fedfare_aggregator.fleet.trace import Trace, read_trace
 from fedfare_aggregator.identity import IDENTITY_FILE, Identity
-from fedfare_aggregator.inheritance import inherit
+from fedfare_aggregator.inheritance import Parent, inherit
 from fedfare_aggregator.progress import Progress
 from fedfare_core import outputs
 from fedfare_core.algorithms import make_algorithm
@@ -40,8 +40,8 @@ class Inputs:
     dataset: Dataset
     locator: Locator
     code_folder: Path
-    parent: Store | None = None
-    """The folder of the job that `resumeFrom` names. Read only until the first checkpoint."""
+    parent: Parent | None = None
+    """Read only until the first checkpoint."""
 
 
 def open_run(

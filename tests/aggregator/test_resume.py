@@ -222,3 +222,12 @@ def test_a_folder_copied_without_its_clients_states_is_refused_whole(tmp_path):
     with pytest.raises(InputError, match=r"its hidden \.work/ too"):
         train(tmp_path, **spec)
     assert files(tmp_path) == before
+
+
+def test_resume_from_takes_a_job_without_a_result_only_if_it_is_known_to_have_ended(tmp_path):
+    whole = train(tmp_path / "whole")
+    next(open_run(tmp_path / "first", checkpoint={"everySeconds": 0}).rounds())
+    with pytest.raises(InputError, match="is not a finished job"):
+        train(tmp_path / "second", tmp_path / "first", resumeFrom="first")
+    second = train(tmp_path / "second", tmp_path / "first", has_ended=True, resumeFrom="first")
+    assert (second.records[0].round, second.model_bytes) == (2, whole.model_bytes)

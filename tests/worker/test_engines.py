@@ -34,7 +34,10 @@ TOLERANCES = [(torch.float64, 1e-9), (torch.float32, 1e-4)]
 def feed_of(dtype=torch.float64, *, classes=OUTPUTS, shape=(FEATURES,)):
     random = np.random.default_rng(0)
     y = random.integers(classes, size=400) if classes else random.normal(size=(400, OUTPUTS))
-    return Feed(Part(random.normal(size=(400, *shape)), y), shape, dtype, dtype, DEVICE, classes)
+    x = random.normal(size=(400, *shape))
+    # Columns that are blank for the first clients only, which the factored engine leaves out.
+    x[:30, 1], x[:60, -1] = 0, 0
+    return Feed(Part(x, y), shape, dtype, dtype, DEVICE, classes)
 
 
 def engine_of(name, model, feed):

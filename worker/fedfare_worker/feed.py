@@ -1,6 +1,6 @@
 """Turns rows of the data into the tensors that a model takes, and scores its outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,19 @@ class Feed:
         else:
             features = self._gather(rows.ravel())
         return features.view(*rows.shape, *self.shape)
+
+    def live_inputs(self, rows: Array) -> tuple[Tensor, Tensor | None]:
+        """Flat rows without the columns that are zero in all, and the columns that remain.
+
+        Images have blank borders, and tables rare categories. None is all the columns.
+        """
+        if self.device.type == "cpu":
+            stored = self.rows.x.take(rows.ravel(), axis=0).reshape(rows.size, -1)
+            live = np.flatnonzero(stored.any(axis=0))
+            if 0 < len(live) < 0.9 * stored.shape[1]:
+                narrow = replace(self, rows=Part(stored.take(live, axis=1), self.rows.y))
+                return narrow._gather(slice(None)).view(*rows.shape, -1), torch.tensor(live)
+        return self.inputs(rows).flatten(rows.ndim), None
 
     @cached_property
     def _all_inputs(self) -> Tensor:

@@ -28,7 +28,9 @@ def survey(module: nn.Module, feed: Feed, partition: Partition, task: SurveyTask
 def _scores(module: nn.Module, feed: Feed, rows: Array, parts: Array) -> dict[int, Score]:
     """The score of each part, where `parts` names each row's."""
     losses, hits = np.zeros((2, len(rows)))
-    at_once = 256 if feed.device.type == "cpu" else 4096
+    # A convolution's outputs are many times the size of its inputs.
+    at_once = 32 if any(isinstance(layer, nn.Conv2d) for layer in module.modules()) else 256
+    at_once *= 1 if feed.device.type == "cpu" else 32
     for begin in range(0, len(rows), at_once):
         batch = slice(begin, begin + at_once)
         outputs, labels = module(feed.inputs(rows[batch])), feed.labels(rows[batch])

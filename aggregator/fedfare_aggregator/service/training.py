@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from fedfare_aggregator import checkpoints
+from fedfare_aggregator.inheritance import Parent
 from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.run import Run
 from fedfare_aggregator.service.celery_workers import CeleryWorkers
@@ -18,7 +19,7 @@ from fedfare_core.data import Dataset, prepare
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import Result, RoundRecord
 from fedfare_core.spec import FLJob
-from fedfare_core.store import MissingKeyError, Store
+from fedfare_core.store import MissingKeyError
 
 log = logging.getLogger(__name__)
 
@@ -82,17 +83,16 @@ def _dataset(pod: Pod, job: FLJob) -> Dataset:
     return dataset
 
 
-def _parent(pod: Pod, name: str) -> Store:
-    """The folder of the job that `resumeFrom` names."""
+def _parent(pod: Pod, name: str) -> Parent:
     own, uid = pod.settings.key, pod.settings.resume_from_uid
     if uid:
-        return pod.store_of(JobKey(own.namespace, name, uid))
+        return Parent(pod.store_of(JobKey(own.namespace, name, uid)), has_ended=True)
     finished = pod.store.patiently(lambda: finished_jobs(pod.bucket, own.namespace, name))
     if not finished:
         raise InputError(
             f"resumeFrom: no job {name} has finished in the namespace {own.namespace}."
         )
-    return pod.store_of(finished[0])
+    return Parent(pod.store_of(finished[0]))
 
 
 def _record(pod: Pod, record: RoundRecord) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedfare.local.folder import claimed
 from fedfare.local.paths import anchored
 from fedfare.local.workers import LocalWorkers, cores
+from fedfare_aggregator.inheritance import Parent
 from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.progress import Ending
 from fedfare_aggregator.run import Run
@@ -65,8 +66,9 @@ def run_locally(
         pool.set_up(
             LocalSetup(job=job, dataset=dataset.folder, store=out.resolve(), code_folder=base)
         )
-        parent = job.spec.resume_from and FolderStore(out.resolve().with_name(job.spec.resume_from))
-        run = Run(job, Inputs(dataset, locator, base, parent or None), store, pool)
+        name = job.spec.resume_from
+        parent = Parent(FolderStore(out.resolve().with_name(name))) if name else None
+        run = Run(job, Inputs(dataset, locator, base, parent), store, pool)
         (out / REPORT_FILE).unlink(missing_ok=True)
         with meter:
             meter.watch_requests(store.requests)

@@ -29,7 +29,7 @@ class Factored(Engine):
             weights = work.feed.numbers(np.array([trainee.weight for trainee in group.trainees]))
             for layer, inputs, errors in zip(self._layers, group.inputs, group.errors, strict=True):
                 weighted = errors.mul_(weights[:, None, None]).flatten(0, 1)
-                total.update[layer.weight].addmm_(weighted.T, inputs.flatten(0, 1))
+                group.add_product(total.update[layer.weight], layer, weighted, inputs.flatten(0, 1))
                 if layer.bias:
                     total.update[layer.bias] += weighted.sum(0)
             total.count(group.loss, group.hits)
@@ -39,7 +39,8 @@ class Factored(Engine):
             for index, trainee in enumerate(group.trainees):
                 update = {}
                 for layer, a, e in zip(self._layers, group.inputs, group.errors, strict=True):
-                    update[layer.weight] = e[index].T @ a[index]
+                    zeros = torch.zeros_like(work.start[layer.weight])
+                    update[layer.weight] = group.add_product(zeros, layer, e[index], a[index])
                     if layer.bias:
                         update[layer.bias] = e[index].sum(0)
                 yield Trained(trainee, update, group.loss[index], group.hits[index])
@@ -60,7 +61,12 @@ class _Group:
         feed, schedule = work.feed, make_schedule(trainees, work.training, work.seed)
         clients, steps, batch = schedule.rows.shape
         rows = schedule.rows.reshape(clients, -1)
-        features, labels = feed.inputs(rows).flatten(2), feed.labels(rows)
+        (features, self._live), labels = feed.live_inputs(rows), feed.labels(rows)
+        if self._live is not None:
+            # gather and scatter go row by row, many times faster than index_select and index_add.
+            self._live = self._live.expand(layers[0].outputs, -1)
+            first_weight = work.start[layers[0].weight].gather(1, self._live)
+            self._start = work.start | {layers[0].weight: first_weight}
         targets = feed.targets(labels)
         scales = feed.numbers(-schedule.shares * schedule.rates[..., None]).view(clients, -1, 1)
         kept = feed.numbers(1 - work.training.pull * schedule.rates)
@@ -86,6 +92,12 @@ class _Group:
         real = feed.numbers(schedule.shares.reshape(clients, -1) > 0)
         self.loss = (feed.losses(outputs, labels) * real).sum(1)
         self.hits = (feed.hits(outputs, labels) * real).sum(1)
+
+    def add_product(self, update: Tensor, layer: Layer, errors: Tensor, inputs: Tensor) -> Tensor:
+        """Add Eᵀ A to an update of the layer's weight."""
+        if layer is self._layers[0] and self._live is not None:
+            return update.scatter_add_(1, self._live, errors.T @ inputs)
+        return update.addmm_(errors.T, inputs)
 
     def _shared_product(self, layer: Layer, inputs: Tensor) -> Tensor:
         product = inputs @ self._start[layer.weight].T
