@@ -46,15 +46,17 @@ class Scale:
 
     def percent(self, value: float) -> float:
         """How far along the axis a value lies."""
+        low, high = self.low, self.high
         if self.log:
-            return round(100 * math.log(value / self.low) / math.log(self.high / self.low), 2)
-        return round(100 * (value - self.low) / (self.high - self.low), 2)
+            # Differences of logarithms, since a ratio of the ends may overflow.
+            value, low, high = math.log(value), math.log(low), math.log(high)
+        return round(100 * (value - low) / (high - low), 2)
 
 
 def fit(axis: Axis, values: Iterable[float]) -> Scale:
     """The scale that holds these finite values between two of its ticks."""
     given = list(values) or [0.0]
-    log = axis.log and min(given) > 0
+    log = axis.log and min(given) > 1e-300
     if log:
         ticks = _log_ticks(min(given), max(given))
     else:

@@ -239,7 +239,7 @@ def test_a_small_population_caps_the_registered_devices():
         ({"devices_per_round": "600k"}, "cohort of 600,000 .* the 500,000 registered"),
         ({"registered": "100"}, "A cohort of 500 .* the 100 registered"),
         ({"registered": "13M"}, "13,000,000 registered .* population of 12,000,000"),
-        ({"lost_updates": "20"}, "--lost-updates: it should be less than 1"),
+        ({"lost_updates": "20"}, "--lost-updates: it should be a fraction"),
         ({"rollout": "cnd"}, "--rollout: .* Did you mean 'cdn'"),
         ({"target_accuracy": "0.9"}, "needs a run"),
         ({"servers.protal.count": "2"}, "Did you mean 'portal'"),

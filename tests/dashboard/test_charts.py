@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedfare_dashboard.charts import thinned
@@ -19,6 +19,8 @@ def test_ticks_are_round():
 
 
 @given(st.lists(st.floats(-1e300, 1e300), max_size=4), st.booleans())
+@example([1e-200, 1e200], True)
+@example([5e-324, 1.0], True)
 def test_every_value_lies_on_its_axis(values, log):
     scale = fit(Axis("", log=log), values)
     assert 2 <= len(scale.ticks) <= 8

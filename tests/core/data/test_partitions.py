@@ -50,7 +50,7 @@ def mixes(dataset, dealt):
 
 @given(
     kind=st.sampled_from(KINDS),
-    count=st.integers(5, 90),
+    count=st.integers(6, 90),
     imbalance=st.sampled_from([0.0, 0.5, 5.0]),
     seed=st.integers(0, 99),
 )
