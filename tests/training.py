@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.numpy import load_file
 
 from fedfare_aggregator.inheritance import Parent
@@ -25,7 +26,12 @@ class InProcess:
 
     def perform(self, tasks):
         for index, task in reversed(list(enumerate(tasks))):
-            reply = self._performer.perform(TASK.validate_json(task.model_dump_json()))
+            # A worker flushes denormals for good, and this process has other tests to run.
+            torch.set_flush_denormal(True)
+            try:
+                reply = self._performer.perform(TASK.validate_json(task.model_dump_json()))
+            finally:
+                torch.set_flush_denormal(False)
             yield index, Reply.model_validate_json(reply.model_dump_json())
 
 
