@@ -1,4 +1,4 @@
-"""FSVRG and CO-OP beside plain loops of the same: `python -m benchmarks.algorithms`."""
+"""FSVRG and CO-OP beside plain loops, and large fleets: `python -m benchmarks.algorithms`."""
 
 from dataclasses import replace
 
@@ -20,6 +20,13 @@ def main() -> None:
     ours = measure(_WORKLOAD.manifest(algorithm=coop, stop={"rounds": _MERGES}))
     plain = coop_merges(_WORKLOAD, _MIN_AGE, _MAX_AGE, _MERGES)
     _print_row("1,000 CO-OP merges", sum(record.seconds for record in ours.records), plain)
+    print()
+    for count in (500_000, 12_000_000):
+        clients = {"count": count, "samples": 10, "perRound": 500}
+        fleet = measure(
+            WORKLOADS["device"].manifest(clients=clients, simulation={"profile": "phones"})
+        )
+        print(f"{count:,} phones: {fleet.seconds:.3f} s a round, {fleet.peak_bytes / 1e6:.0f} MB.")
 
 
 def _print_row(work: str, ours: float, plain: float) -> None:
