@@ -48,8 +48,10 @@ ENTRYPOINT ["redis-server"]
 # MinIO no longer publishes images. conda-forge's build of it is one static file.
 FROM ${BASE} AS minio-download
 COPY infra/fetch_conda_package.py /
-RUN python -m venv /fetch && /fetch/bin/pip install --quiet py-rattler==0.28.0 \
-    && /fetch/bin/python /fetch_conda_package.py minio-server=2025.01.20.14.49.07 /conda
+RUN python -m venv /fetch && /fetch/bin/pip install --quiet py-rattler==0.28.0
+RUN for attempt in 1 2 3; do \
+      /fetch/bin/python /fetch_conda_package.py minio-server=2025.01.20.14.49.07 /conda && exit; \
+    done; exit 1
 
 FROM scratch AS minio
 COPY --from=minio-download /conda/bin/minio /usr/bin/minio
