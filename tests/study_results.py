@@ -32,7 +32,7 @@ def run(scores, *, fold=1, target=None, field="test_accuracy", ending=None, **fi
     """A run with one of `scores` a round. `fields` are its rounds', and `ending` its result's."""
     usual = {"test_accuracy": None, "simulated_seconds": lambda number: 60 * number}
     rounds = records(len(scores), **usual | {field: lambda number: scores[number - 1]} | fields)
-    return Run.of(result(rounds, **ending or {}), rounds, fold=fold, target=target)
+    return Run.of(result(rounds, **ending or {}), rounds, target).model_copy(update={"fold": fold})
 
 
 def rising(final, rounds):

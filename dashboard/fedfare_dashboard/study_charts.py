@@ -49,10 +49,9 @@ def spans_decades(values: Sequence[float]) -> bool:
     return bool(values) and 0 < _LOG_ABOVE * min(values) < max(values)
 
 
-def curve_plot(report: StudyReport, against: Against, names: Sequence[str] | None = None) -> Plot:
-    """Each variant's mean, with a band of one standard deviation. `names` picks some variants."""
-    palette = colours(report) if names is None else {name: i for i, name in enumerate(names)}
-    others = [] if names is not None else [one.name for one in report.ranked[:MOST_DRAWN]]
+def curve_plot(report: StudyReport, against: Against) -> Plot:
+    """Each variant's mean, with a band of one standard deviation."""
+    palette, others = colours(report), [one.name for one in report.ranked[:MOST_DRAWN]]
     by_name = {one.name: one for one in report.variants}
     shown = [by_name[name] for name in dict.fromkeys([*palette, *others]) if by_name[name].curve]
     # Centralized training has epochs, but no uploads, no clock and one price.

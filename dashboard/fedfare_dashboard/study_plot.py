@@ -55,7 +55,7 @@ class Plot:
     x: Axis
     y: Axis | None
     traces: Sequence[Trace]
-    levels: Sequence[tuple[float, str] | Level] = ()
+    levels: Sequence[Level] = ()
     marks: Sequence[float] = ()
     categories: Sequence[str] = ()
     y_span: tuple[float, float] | None = None
@@ -69,8 +69,7 @@ def figure(plot: Plot) -> Markup:
 
 def laid_out(plot: Plot) -> dict[str, Any]:
     """What the template `study_marks.html` draws."""
-    traces = [_finite(trace) for trace in plot.traces]
-    levels = [Level(*level) for level in plot.levels]
+    traces, levels = [_finite(trace) for trace in plot.traces], plot.levels
     across, up = _across(plot, traces), _up(plot, traces, levels)
     given = [trace.colour for trace in traces] + [level.colour for level in levels]
     colours = [_css(index if colour is None else colour) for index, colour in enumerate(given)]
@@ -141,22 +140,26 @@ def _shape(trace: Trace, colour: str, across: Scale, up: Scale) -> dict[str, Any
     spots = placed(trace.points) if dotted else []
     tips = trace.tips or [trace.name] * len(spots)
     bars = [] if trace.line else list(zip(placed(lows), placed(highs), strict=True))
-    kind = "dashed" if trace.dashed else "solid"
     return {
         "name": trace.name,
         "colour": colour,
-        "key": "ring"
-        if trace.ring
-        else "dot"
-        if not trace.line
-        else kind
-        if trace.points
-        else "area",
+        "key": _key(trace),
         "line": path(trace.points) if trace.line and len(trace.points) > 1 else "",
         "band": f"{path(lows)} {path(reversed(highs))}" if trace.line and trace.band else "",
         "bars": [(x, min(low, 100), max(high, 0)) for (x, low), (_, high) in bars],
         "dots": [(x, y, tip) for (x, y), tip in zip(spots, tips, strict=False) if 0 <= y <= 100],
     }
+
+
+def _key(trace: Trace) -> str:
+    """Its sign in the legend."""
+    if trace.ring:
+        return "ring"
+    if not trace.line:
+        return "dot"
+    if not trace.points:
+        return "area"
+    return "dashed" if trace.dashed else "solid"
 
 
 def _spaced(points: Sequence[Point], nearest: float) -> list[Point]:

@@ -5,21 +5,18 @@ import textwrap
 
 from fedfare_dashboard.charts import cut
 from fedfare_dashboard.page import render
-from fedfare_dashboard.study_charts import curve_plot, front_plot
 from fedfare_dashboard.study_plot import Plot, laid_out
-from fedfare_dashboard.study_posteriors import posterior_plot
 
-__all__ = ["curve_plot", "front_plot", "posterior_plot", "svg"]
-
+_WIDTH = 560
+_HEIGHT = 220  # of the frame; the title, the legend and the caption add to it
 _MARGIN = 18
 _LETTER = 7  # a generous width in pixels, since the reader's font is not known
 _KEY = 40
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
-def svg(plot: Plot, width: int = 560, height: int = 220) -> str:
-    """`height` is that of the frame. The title, the legend and the caption add to it."""
-    parts, room = laid_out(plot), width - 2 * _MARGIN
+def svg(plot: Plot) -> str:
+    parts, room = laid_out(plot), _WIDTH - 2 * _MARGIN
     keys, left, row = [], 0, 0
     for entry in parts["legend"]:
         name = cut(entry["name"], (room - _KEY) // _LETTER)
@@ -31,8 +28,8 @@ def svg(plot: Plot, width: int = 560, height: int = 220) -> str:
     drawn = render(
         "study_plot.svg",
         plot=plot,
-        width=width,
-        height=height,
+        width=_WIDTH,
+        height=_HEIGHT,
         margin=_MARGIN,
         title=textwrap.wrap(plot.title, room // (_LETTER + 1)),
         caption=textwrap.wrap(plot.caption, room // _LETTER),

@@ -2,8 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from fedfare_core.errors import InputError
-from fedfare_core.studies import Run, StudyResults, Trial, Variant
+from fedfare_core.studies import Run, Trial, Variant
 from fedfare_core.studies.analysis import analyse
 from fedfare_core.studies.report import StudyReport
 from tests.jobs import job
@@ -93,16 +92,10 @@ def test_a_regression_ranks_by_lowest_error_with_a_rope_of_its_size():
     found = report(
         of_curves("a", [900, 500], [900, 510], spec=REGRESSION, field="test_rmse"),
         of_curves("b", [900, 200], [900, 200], spec=REGRESSION, field="test_rmse"),
-        target=0.9,
     )
     assert (found.rope, found.pairs[0].winner, found.cheapest) == (2, "b", None)
     assert found.conclusion == "b has the best mean RMSE, 200. It is better than a."
     assert [one.on_front for one in found.variants] == [False, True]
-
-
-def test_scores_of_two_tasks_are_not_compared():
-    with pytest.raises(InputError, match="mixes classification and regression"):
-        report(variant("a", [0.9]), variant("b", [0.9], spec=REGRESSION))
 
 
 def test_a_grid_has_an_effect_for_each_axis_that_varies():
@@ -127,9 +120,8 @@ def test_a_searched_number_is_told_in_ranges():
     ]
 
 
-def test_results_and_report_read_back():
+def test_a_report_reads_back():
     waiting = Variant(name="c", job=job(), runs=[Run(state="Unfinished")])
     results = study(of_curves("a", rising(0.9, 5)), variant("b", [0.8, None]), waiting, target=0.5)
-    assert StudyResults.from_json(results.to_json(), "results") == results
     found = analyse(results, a_dollar_a_round)
     assert StudyReport.from_json(found.to_json(), "report") == found

@@ -10,8 +10,10 @@ from fedfare_billing.forecast import forecast_job
 from fedfare_core.spec import load_job
 from fedfare_core.studies import Run, Trial, Variant
 from fedfare_core.studies.comparison import compare
+from fedfare_dashboard.study_charts import curve_plot
+from fedfare_dashboard.study_posteriors import posterior_plot
 from fedfare_dashboard.study_report import study_page, study_report, write_study_report
-from fedfare_dashboard.study_svg import curve_plot, posterior_plot, svg
+from fedfare_dashboard.study_svg import svg
 from tests.billing.runs import records
 from tests.jobs import job
 from tests.study_results import result, rising, run, study, variant
@@ -223,9 +225,9 @@ def test_a_users_text_stays_text(tmp_path, open_page):
 @pytest.mark.parametrize("dark", [False, True])
 def test_a_plot_stands_alone_as_svg(written, open_page, dark):
     report = written[1]
-    plots = curve_plot(report, "uploads", ["slow"]), posterior_plot(report, report.pairs[0])
+    plots = curve_plot(report, "uploads"), posterior_plot(report, report.pairs[0])
     page = open_page("".join(f"<figure>{svg(plot)}</figure>" for plot in plots), dark=dark)
-    assert page.locator("figure").first.locator(".cut polyline").count() == 1
+    assert page.locator("figure").first.locator(".cut polyline").count() == 3
     assert "Better: 72.9%" in page.locator("figure").last.text_content()
     paper = page.evaluate("getComputedStyle(document.querySelector('.paper')).fill")
     assert (paper == "rgb(255, 255, 255)") != dark

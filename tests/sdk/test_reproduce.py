@@ -199,6 +199,7 @@ def test_face_age_runs_on_a_users_images(tmp_path, monkeypatch):
     ("arguments", "words"),
     [
         (["nilson-2018"], "Did you mean"),
+        (["nilsson-2018", "-n", "team"], "Add --cluster"),
         (["majeed-2022", "--part", "face-age"], "--part face-age and --images go together"),
         (["majeed-2022", "--images", "nowhere"], "--images: nowhere does not exist"),
     ],

@@ -138,11 +138,26 @@ def test_a_changed_variant_is_refused_unless_it_never_completed(tmp_path):
     assert not places(conduct(tmp_path, variants=at(0.1), job={"forecast": {"rounds": 5}})[1])
 
 
-def test_a_folder_of_other_files_is_left_alone(tmp_path):
-    (tmp_path / "runs.csv").write_text("mine")
-    with pytest.raises(InputError, match=r"is not a study's folder, and its runs\.csv"):
-        conduct(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["runs.csv"]
+def test_no_file_of_a_study_replaces_a_users_own(tmp_path):
+    conduct(tmp_path / "study", variants=TWO, search={"local.decay": [0, 1]}, target=0.5)
+    written = {path.name for path in (tmp_path / "study").iterdir()} - {"plan.json", ".lock"}
+    assert {"scores.csv", "trials.csv", "cheapest.yaml"} <= written
+    for name in written:
+        (out := tmp_path / name).mkdir()
+        (out / name).write_text("mine")
+        with pytest.raises(InputError, match=f"is not a study's folder, and its {name}"):
+            conduct(out)
+        assert [(path.name, path.read_text()) for path in out.iterdir()] == [(name, "mine")]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "notes"),
+    [("client", "ids.txt", 1), ("testFraction", 0.5, 1), ("schema.classes", [0, 1], 0)],
+)
+def test_variants_with_other_test_rows_are_noted(field, value, notes, tmp_path):
+    variants = {"a": None, "b": {"set": {f"data.{field}": value}}}
+    report = conduct(tmp_path, variants=variants)[0].report
+    assert sum("not all share their test rows" in note for note in report.notes) == notes
 
 
 def test_a_search_closes_in_and_is_the_same_on_any_cores_and_after_crashes(tmp_path):
@@ -168,12 +183,13 @@ def test_a_search_closes_in_and_is_the_same_on_any_cores_and_after_crashes(tmp_p
 
 def test_a_small_space_is_tried_once_each_without_what_a_rule_forbids(tmp_path):
     ages = {"algorithm.minAge": {"min": 1, "max": 3}, "algorithm.maxAge": [2, 4]}
-    finished, site = conduct(
-        tmp_path, variants={"a": {"set": {"algorithm.name": "coop"}}}, search=ages
-    )
+    variants = {"a": {"set": {"algorithm.name": "coop"}, "search": ages}, "b": None}
+    finished, site = conduct(tmp_path, variants=variants, only=["a"])
     *trials, _ = (order.job.spec.algorithm for order in site.started)
     assert sorted((each.min_age, each.max_age) for each in trials) == [(1, 2), (1, 4), (2, 4)]
     assert finished.ending == "Complete"
+    later, _ = conduct(tmp_path, variants=variants, only=["b"])
+    assert [run.state for run in later.report.runs] == ["Complete", "Complete"]
 
 
 def test_more_trials_that_find_better_settings_replace_the_variants_runs(tmp_path):
@@ -189,7 +205,7 @@ def test_a_search_whose_trials_all_fail_is_reported(tmp_path):
     variants = {"a": None, "b": {"search": {"local.learningRate": [0.5, 0.6]}}}
     finished, _ = conduct(tmp_path, variants=variants)
     assert (finished.ending, finished.failed_runs) == ("Complete", 1)
-    assert finished.report.runs[1].message == "No trial of its search completed."
+    assert finished.report.runs[1].message == "No trial of its search completed. Diverged."
 
 
 @pytest.mark.parametrize(("goal", "width"), [("accuracy", 1), ("rounds", 500), ("cost", 2)])
@@ -211,6 +227,17 @@ def test_the_runs_budgets_never_add_up_to_more_than_the_studys(tmp_path):
 
     finished, _ = conduct(tmp_path, variants=TWO, repeats=5, budget={"maxUSD": 2.5001})
     assert (finished.ending, finished.bill) == ("Complete", Decimal("2.5"))
+
+
+def test_a_spent_budget_keeps_the_failure_of_a_run_that_it_cannot_try_again(tmp_path):
+    class StartsAfresh(Arithmetic):
+        def make_room(self, place):
+            self.folder.set_aside(place)
+
+    spec = {"job": {"budget": {"maxUSD": 0.1}}, "budget": {"maxUSD": 0.1}}
+    for _ in range(2):
+        (run,) = conduct(tmp_path, StartsAfresh(), **spec)[0].report.runs
+        assert (run.state, run.message) == ("Failed", "Poor.")
 
 
 def test_a_jobs_own_budget_fails_that_run_alone(tmp_path):

@@ -21,6 +21,7 @@ ALGORITHMS = {
     "centralized": {"set": {"algorithm": {"name": "centralized"}}},
 }
 RATE = {"local.learningRate": {"min": 0.01, "max": 1, "log": True}}
+REGRESSION = {"source": "rows.npz", "task": "regression"}
 
 
 def spec_of(cell):
@@ -176,6 +177,7 @@ def one(**variant):
         ({"stop": {"rounds": 2}}, "spec.stop: there is no such field. Did you mean job.stop?"),
         ({"search": RATE, "variants": {"a": {"set": {"local.learningRate": 1}}}}, "no variant sea"),
         ({"target": 97}, "spec.target: it should be a fraction"),
+        ({"job": {"data": REGRESSION}, "target": 0.9}, "a regression has no accuracy"),
         ({"rope": 1}, "spec.rope: it should be a fraction"),
         ({"folds": 1}, "spec.folds: it should be greater than or equal to 2"),
         ({"variants": ["a"]}, "spec.variants: it should be a section with fields"),
@@ -184,6 +186,9 @@ def one(**variant):
         (one(set={"local.epoch": 5}), "variant a: local.epoch: there is no such field. Did you"),
         (one(set={"algorithm.mu": 0.1}), "variant a: algorithm.mu: it has an effect only where"),
         (one(set={"seed": 1}), "variant a: seed: variants share their seeds"),
+        (one(grid={"data": [{"source": "digits", "seed": 1}]}), "variants share their split"),
+        (one(search={"data.testFraction": [0.1, 0.3]}), "see the test rows of another"),
+        ({"search": {"data": [{"source": "digits"}]}}, "see the test rows of another"),
         (one(set={"data.folds.count": 3}), "variant a: data.folds: the study deals the folds"),
         (one(set={"realDevices": {}}), "variant a: realDevices: a study runs on simulated"),
         (one(set={"stop.rounds.x": 1}), "variant a: Cannot set x in rounds"),

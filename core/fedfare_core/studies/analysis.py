@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from fedfare_core.errors import InputError
 from fedfare_core.spec import with_sections
 from fedfare_core.studies.effects import effects_of
 from fedfare_core.studies.measures import ACCURACY, RMSE, Measure
@@ -16,9 +15,8 @@ _USUAL_ROPE = 0.01
 
 
 def analyse(study: StudyResults, price: Price) -> StudyReport:
-    measure = _measure(study)
-    if measure != ACCURACY:
-        study = study.model_copy(update={"target": None})
+    """The variants have one `data.task`, and a regression has no target."""
+    measure = RMSE if study.variants[0].job.spec.data.task == "regression" else ACCURACY
     variants = [summary_of(variant, study, price) for variant in study.variants]
     means = {one.name: one.score.mean for one in variants if one.score}
     usual_rope = _USUAL_ROPE * (1 if measure.share else min(means.values(), default=1))
@@ -68,16 +66,6 @@ def surely_cheaper(one: VariantSummary, other: VariantSummary, folds: int | None
     }
     (pair,) = every_pair(costs, folds, 0, Measure(name="cost", lower_is_better=True))
     return pair.winner == one.name
-
-
-def _measure(study: StudyResults) -> Measure:
-    tasks = {variant.job.spec.data.task for variant in study.variants}
-    if len(tasks) > 1:
-        raise InputError(
-            f"The study {study.name} mixes classification and regression, whose scores cannot be "
-            "compared. Give every variant the same data.task."
-        )
-    return RMSE if tasks == {"regression"} else ACCURACY
 
 
 def _front(variants: Sequence[VariantSummary], measure: Measure) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
-from fedfare_core.documents import Document, Record
+from fedfare_core.documents import Record
 from fedfare_core.outputs import Result, RoundRecord
 from fedfare_core.spec import FLJob
 from fedfare_core.studies.curves import Point, curve_of
@@ -27,27 +27,16 @@ class Run(Record):
     state: Literal["Complete", "Failed", "Unfinished"]
     message: str = ""
     place: str = ""
-    """Where its files are: a folder, relative to the study's, or `flj/NAME`."""
+    """Its folder, relative to the study's."""
     result: Result | None = None
     curve: list[Point] = Field(default_factory=list)
 
     @classmethod
     def of(
-        cls,
-        result: Result,
-        records: Iterable[RoundRecord],
-        *,
-        repeat: int = 1,
-        fold: int | None = None,
-        seed: int = 0,
-        place: str = "",
-        target: float | None = None,
+        cls, result: Result, records: Iterable[RoundRecord], target: float | None, place: str = ""
     ) -> Self:
         """From a run's `result.json` and `rounds.jsonl`. `target` is the study's."""
         return cls(
-            repeat=repeat,
-            fold=fold,
-            seed=seed,
             state="Unfinished" if result.state == "Suspended" else result.state,
             message=result.message,
             place=place,
@@ -100,7 +89,7 @@ class Variant(Record):
     """Every planned run, also those that failed or never started."""
 
 
-class StudyResults(Document):
+class StudyResults(Record):
     """A whole study, finished or not. `folds` is None for repeated seeds on one split."""
 
     name: str

@@ -8,6 +8,7 @@ import typer
 
 from fedfare.cli.common import AsJson, OnCluster, RunsAtOnce, new_app
 from fedfare.cli.tables import table
+from fedfare.cluster.options import Context, Namespace
 from fedfare.reproductions.catalogue import FOLDER, PAPERS, paper_named
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def reproduce(
     ] = None,
     workers: RunsAtOnce = None,
     cluster: OnCluster = False,
+    namespace: Namespace = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a published experiment. Run again on the same folder, it goes on."""
@@ -58,7 +61,9 @@ def reproduce(
 
     out = out or Path("runs", paper.name + "-quick" * quick)
     overrides = parse_overrides(settings or [])
-    request = running.Request(paper, out, parts or [], quick, overrides, images, workers, cluster)
+    request = running.Request(
+        paper, out, parts or [], quick, overrides, images, workers, cluster, namespace, context
+    )
     findings, finished = running.reproduce(request)
     print(findings.to_json().decode() if as_json else _summary(findings, finished, out), end="")
     if finished[-1].ending == "Interrupted":
@@ -74,8 +79,9 @@ def _listing(as_json: bool) -> str:
                 "name": paper.name,
                 "part": part.name,
                 "summary": part.summary,
+                "onRequest": part.on_request,
+                "file": str(paper.file(part)),
             }
-            | {"onRequest": part.on_request, "file": str(paper.file(part))}
             for paper in PAPERS
             for part in paper.parts
         ]

@@ -9,7 +9,6 @@ import typer
 from fedfare.cli.common import AsJson, OnCluster, RunsAtOnce, new_app
 from fedfare.cli.tables import table
 from fedfare.cluster.options import Context, Namespace
-from fedfare_core.errors import InputError
 
 if TYPE_CHECKING:
     from fedfare.studies.running import Checked, Finished
@@ -48,8 +47,6 @@ def study(
     from fedfare.studies.reading import load_study
     from fedfare_core.spec.overrides import parse_overrides
 
-    if (namespace or context) and not cluster:
-        raise InputError("--namespace and --context choose a cluster. Add --cluster.")
     loaded = load_study(file, parse_overrides(settings or []))
 
     from fedfare.studies.api import site_of

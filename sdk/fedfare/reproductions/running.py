@@ -24,12 +24,14 @@ from fedfare_core.store import FolderStore
 class Request:
     paper: Paper
     out: Path
-    part_names: Sequence[str] = ()
-    quick: bool = False
-    overrides: Mapping[str, Any] | None = None
-    images: str | None = None
-    workers: int | None = None
-    cluster: bool = False
+    part_names: Sequence[str]
+    quick: bool
+    overrides: Mapping[str, Any]
+    images: str | None
+    workers: int | None
+    cluster: bool
+    namespace: str | None
+    context: str | None
 
 
 def reproduce(request: Request) -> tuple[Findings, list[Finished]]:
@@ -37,7 +39,7 @@ def reproduce(request: Request) -> tuple[Findings, list[Finished]]:
     plans, finished = {}, []
     for part in _parts(request):
         study = _study(part, request)
-        site = site_of(study, request.cluster)
+        site = site_of(study, request.cluster, request.namespace, request.context)
         plans[part.name] = checked(study, request.out / part.name, [], site)
     for name, plan in plans.items():
         print(f"{request.paper.name}: {name}", file=sys.stderr)
@@ -72,7 +74,7 @@ def _study(part: Part, request: Request) -> Study:
     if part.name == FACE_AGE and request.images:
         changes |= _for_images(request.images)
     content = read_yaml(request.paper.file(part))[0].value
-    return parse_study(content, {**changes, **(request.overrides or {})})
+    return parse_study(content, {**changes, **request.overrides})
 
 
 def _for_images(folder: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class Agenda:
         self._settled: set[str] = set()
         for tuning in self.tunings:
             self._recall(tuning.places, is_retried=tuning.cell.name in wanted)
+            tuning.notice_an_early_end()
             self._settle(tuning)
 
     @property

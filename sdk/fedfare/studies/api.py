@@ -11,6 +11,7 @@ from fedfare.studies.conductor import Watcher
 from fedfare.studies.reading import Study, load_study, parse_study
 from fedfare.studies.running import Site, ThisMachine, checked, run_study
 from fedfare.studies.terminal import Terminal
+from fedfare_core.errors import InputError
 from fedfare_core.studies.report import StudyReport
 
 
@@ -62,6 +63,8 @@ def site_of(
     study: Study, cluster: bool, namespace: str | None = None, context: str | None = None
 ) -> Site:
     if not cluster:
+        if namespace or context:
+            raise InputError("--namespace and --context choose a cluster. Add --cluster.")
         return ThisMachine(study)
     from fedfare.cluster.study_site import Cluster  # loads the Kubernetes client
 

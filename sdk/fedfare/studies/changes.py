@@ -12,6 +12,9 @@ from fedfare_core.spec.overrides import apply_overrides
 from fedfare_core.spec.rules import RULES
 from fedfare_core.spec.yaml_text import FieldPath
 
+DECIDE_THE_TEST_ROWS = ("source", "test", "testFraction", "seed", "label", "client", "task")
+"""Fields of `data`. The last three do, since rows are dealt out by class and by client."""
+
 _NOT_FOR_A_JOB = {
     "data.folds": "the study deals the folds. Set its own spec.folds.",
     "data.validation": "the study holds validation rows out for its search. Set spec.tuning.",
@@ -65,7 +68,7 @@ def job_of(study: Study, variant: str, changes: Sequence[Change]) -> FLJob:
         return study.source.refusal(place, cause, f"variant {variant}: {field}")
 
     for field, cause in _NOT_FOR_A_VARIANT.items():
-        if any(field in change.fields for change in changes):
+        if any(field in dict(flattened(change.fields)) for change in changes):
             raise refusal(field, cause)
     try:
         manifest = changed(study.base, changes)

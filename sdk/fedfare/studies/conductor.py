@@ -64,20 +64,21 @@ class Conductor:
 
     def _fill(self) -> None:
         while len(self.running) < self._most and (order := self.agenda.next(self.running)):
-            self._runner.make_room(order.place)
-            if (limited := self._limited(order)) is None:
+            if (share := self._share()) == 0:
                 return
+            self._runner.make_room(order.place)
             self.running[order.place] = order
-            self._runner.start(limited)
+            self._runner.start(order if share is None else self._limited(order, share))
 
-    def _limited(self, order: Order) -> Order | None:
-        """The order with its share of the budget. None if there is nothing to share."""
+    def _share(self) -> Decimal | None:
+        """What the next run may add to its bill. None without a budget."""
         if self.budget is None:
-            return order
+            return None
         left = sum(place not in self.agenda.ended for place in self.agenda.places)
         starting = min(self._most, left) - len(self.running)
-        if not (share := allowance(self.budget, self._bills, self._limits, starting)):
-            return None
+        return allowance(self.budget, self._bills, self._limits, starting)
+
+    def _limited(self, order: Order, share: Decimal) -> Order:
         limit, own = self._bills.get(order.place, Decimal(0)) + share, order.job.spec.budget
         self._limits[order.place] = limit = min(limit, Decimal(str(own.max_usd))) if own else limit
         job = with_sections(order.job, budget=Budget.model_validate({"maxUSD": float(limit)}))

@@ -31,7 +31,7 @@ OUTCOME_FILE = "outcome.json"
 TICKET_FILE = "cluster.json"
 RUNS, TRIALS, REPLACED = "runs", "trials", "replaced"
 
-_TABLES = (f"{name}.csv" for name in ("variants", "runs", "pairs", "trials", "curves"))
+_TABLES = (f"{name}.csv" for name in ("variants", "runs", "scores", "pairs", "trials", "curves"))
 _WRITTEN = (RUNS, TRIALS, REPLACED, outputs.REPORT_FILE, "report.json", "cheapest.yaml", *_TABLES)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from fedfare.local.paths import anchored
+from fedfare.studies.changes import DECIDE_THE_TEST_ROWS
 from fedfare.studies.checks import sample_settings
 from fedfare.studies.folder import StudyFolder
 from fedfare.studies.stored import stored_run
 from fedfare.studies.tuning import Tuning
 from fedfare_core.studies import Run, StudyResults, Variant
-
-_DECIDE_THE_TEST_ROWS = {"source", "test", "test_fraction", "label"}
 
 
 def gather(
@@ -20,8 +19,8 @@ def gather(
         # So that the cheapest job runs from the study's folder.
         base = study.folder.resolve()
         variants = [each.model_copy(update={"job": anchored(each.job, base)}) for each in variants]
-    tests = {each.job.spec.data.model_dump_json(include=_DECIDE_THE_TEST_ROWS) for each in variants}
-    if len(tests) > 1:
+    sections = (each.job.spec.data.model_dump() for each in variants)
+    if len({tuple(data[name] for name in DECIDE_THE_TEST_ROWS) for data in sections}) > 1:
         notes = [*notes, "The variants differ in their data, so not all share their test rows."]
     return StudyResults(
         name=study.metadata.name,
@@ -39,12 +38,13 @@ def gather(
 def _variant(tuning: Tuning, folder: StudyFolder) -> Variant:
     cell, spec, chosen = tuning.cell, tuning.cell.study.spec, tuning.chosen()
     settings = sample_settings(cell) if chosen is None else chosen
-    job, runs = cell.job(settings), []
+    job, trials, runs = cell.job(settings), tuning.trials(), []
     for turn, place in cell.run_places.items():
         if chosen is not None:
             run = stored_run(folder, place, spec.target)
         elif tuning.is_over:
-            run = Run(state="Failed", message="No trial of its search completed.")
+            cause = next((trial.message for trial in trials), "")
+            run = Run(state="Failed", message=f"No trial of its search completed. {cause}".strip())
         else:
             run = Run(state="Unfinished", message="Its search has not finished.")
         own = {"repeat": turn.repeat, "fold": turn.fold, "seed": cell.seed(job, turn)}
@@ -54,6 +54,6 @@ def _variant(tuning: Tuning, folder: StudyFolder) -> Variant:
         job=job,
         grid=dict(cell.grid),
         family=cell.family,
-        trials=tuning.trials(),
+        trials=trials,
         runs=runs,
     )

@@ -7,11 +7,14 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from fedfare.studies.changes import DECIDE_THE_TEST_ROWS
 from fedfare.studies.reading import Source
 from fedfare.studies.spec import Range
 from fedfare_core.spec import Spec
 from fedfare_core.spec.explain import explain
 from fedfare_core.spec.yaml_text import FieldPath
+
+_NOT_FOR_A_SEARCH = {"data", *(f"data.{name}" for name in DECIDE_THE_TEST_ROWS)}
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ def dimensions_of(
         field, here = written.removeprefix("spec."), (*path, written)
         if values is None:
             found[field] = None
+        elif field in _NOT_FOR_A_SEARCH:
+            raise source.refusal(
+                here,
+                "it decides which rows are held out, so one trial would see the test rows of "
+                "another. Remove it from the search.",
+            )
         elif isinstance(values, list) and values:
             once = [value for index, value in enumerate(values) if value not in values[:index]]
             found[field] = Dimension(once, here)

@@ -13,15 +13,13 @@ def stored_run(folder: StudyFolder, place: str, target: float | None) -> Run:
         return Run(state="Unfinished", message=outcome.message if outcome else "", place=place)
     if not outcome.is_final:
         return Run(state="Failed", message=outcome.message, place=place)
-    rounds, mend = (
-        folder.root / place / ROUNDS_FILE,
-        f"Remove {folder.root / place} to run it again.",
-    )
+    home = folder.root / place
+    rounds, mend = home / ROUNDS_FILE, f"Remove {home} to run it again."
     try:
         if (result := folder.read(f"{place}/{RESULT_FILE}", Result)) is None:
-            raise InputError(f"{folder.root / place / RESULT_FILE} is gone.")
+            raise InputError(f"{home / RESULT_FILE} is gone.")
         with rounds.open("rb") as lines:
-            return Run.of(result, read_rounds(lines, rounds), place=place, target=target)
+            return Run.of(result, read_rounds(lines, rounds), target, place)
     except OSError as error:
         raise InputError(f"Cannot read {rounds}: {error.strerror}. {mend}") from None
     except InputError as error:

@@ -43,6 +43,11 @@ class Tuning:
                 yield number, self._record.drawn[number - 1]
             number += 1
 
+    def notice_an_early_end(self) -> None:
+        """Only a draw shows that a search has run out of valid settings."""
+        if self._record.drawn:
+            next(self.open_trials(), None)
+
     def chosen(self) -> Settings | None:
         """The best trial's settings. None until the search is over, or if every trial failed."""
         if not self.cell.space:
