@@ -328,3 +328,15 @@ def test_memory_outlives_the_process_and_keeps_the_state_that_counts(tmp_path, m
     max((tmp_path / "state").iterdir()).write_bytes(b"half")
     with pytest.raises(InputError, match="is damaged"):
         memory.recall("../5")
+
+
+def test_memory_leaves_the_owners_files_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedfare.device.memory._MOST_STATES", 2)
+    store, theirs = FolderStore(tmp_path), ["state/0.safetensors", "state/best.safetensors"]
+    for key in theirs:
+        store.put(key, b"weights")
+    memory = Memory(store)
+    for number in range(3):
+        memory.keep(str(number), State(steps=number))
+    assert memory.recall("2").steps == 2
+    assert [store.get(key) for key in theirs] == [b"weights"] * 2

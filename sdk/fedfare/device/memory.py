@@ -6,6 +6,7 @@ that counts.
 """
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,8 @@ from fedfare_core.store import FolderStore
 from fedfare_core.tensors import Tensors
 
 _FOLDER = "state/"
+# The owner may keep other files there, which are neither read nor deleted.
+_OWN_KEY = re.compile(_FOLDER + r"[0-9]{12}-[0-9a-f]{24}\.safetensors")
 _MOST_STATES, _MOST_BYTES = 1000, 2**30
 
 
@@ -29,7 +32,7 @@ class Memory:
     def __init__(self, store: FolderStore) -> None:
         self._store = store
         # A name starts with a serial number, so these are the oldest first.
-        self._keys = [key for key in store.list(_FOLDER) if key.endswith(".safetensors")]
+        self._keys = [key for key in store.list(_FOLDER) if _OWN_KEY.fullmatch(key)]
         self._recalled: str | None = None
 
     def recall(self, task: str | None) -> State | None:
