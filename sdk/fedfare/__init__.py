@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedfare.api import run
-    from fedfare.device import Device
     from fedfare.models import load_model
     from fedfare.studies.api import study
     from fedfare_core.errors import FedfareError, InputError
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from fedfare_core.spec import FLJob
 
 __all__ = [
-    "Device",
     "FLJob",
     "FedfareError",
     "InputError",
@@ -35,7 +33,6 @@ _HOMES = {
     "run": "fedfare.api",
     "study": "fedfare.studies.api",
     "load_model": "fedfare.models",
-    "Device": "fedfare.device",
     "FedfareError": "fedfare_core.errors",
     "InputError": "fedfare_core.errors",
     "Result": "fedfare_core.outputs",
