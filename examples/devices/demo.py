@@ -1,6 +1,6 @@
 """Runs job.yaml with a process for each hospital, and kills one in the middle of a round.
 
-python examples/devices/demo.py heart-disease/patients.csv runs/real-hospitals
+python examples/devices/demo.py examples/heart-disease/patients.csv runs/real-hospitals
 """
 
 import argparse
