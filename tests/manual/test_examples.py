@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 import fedfare
+from tests.manual.pages import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 LEAST_ACCURACY = {
     "digits.yaml": 0.95,
     "phones.yaml": 0.9,
@@ -21,18 +21,17 @@ LEAST_ACCURACY = {
     # The commonest of its five labels is 45% of the rows.
     "hospitals.yaml": 0.52,
 }
-TESTED_ON_THEIR_OWN = {
-    "compression/study.yaml",
-    "devices/job.yaml",
-    "privacy/study.yaml",
-    "studies/algorithms.yaml",
-    "studies/cheapest.yaml",
+SHORT_STUDIES = {
+    "studies/algorithms.yaml": {"folds": 2, "uploads": 10, "job.stop.rounds": 2},
+    "studies/cheapest.yaml": {"repeats": 1, "tuning.trials": 1, "job.stop.rounds": 2},
 }
+TESTED_ON_THEIR_OWN = {"compression/study.yaml", "devices/job.yaml", "privacy/study.yaml"}
 
 
 def test_no_example_is_left_out():
     assert {str(path.relative_to(EXAMPLES)) for path in EXAMPLES.rglob("*.yaml")} == {
         *LEAST_ACCURACY,
+        *SHORT_STUDIES,
         *TESTED_ON_THEIR_OWN,
     }
 
@@ -48,6 +47,14 @@ def test_example(name, tmp_path, request):
     assert result.state == "Complete"
     assert result.accuracy >= LEAST_ACCURACY[name]
     assert result.rounds <= 90
+
+
+@pytest.mark.parametrize(("name", "short"), SHORT_STUDIES.items())
+def test_a_study_scores_every_variant(name, short, tmp_path):
+    report = fedfare.study(EXAMPLES / name, tmp_path, overrides=short, workers=1, progress=False)
+    assert {run.state for run in report.runs} == {"Complete"}
+    assert len(report.variants) > 1
+    assert all(variant.score.count for variant in report.variants)
 
 
 def test_the_privacy_study_spends_each_budget(tmp_path, public_data):
