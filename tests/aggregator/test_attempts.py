@@ -38,6 +38,15 @@ def test_a_task_that_left_the_queue_for_no_worker_is_lost():
     assert [attempts.check({}, queued=0, now=now) for now in (101, 102, 103)] == [[], [], [3]]
 
 
+def test_a_task_that_a_frozen_worker_took_is_lost_while_later_ones_wait():
+    attempts = Attempts(3, patience=3, most_failures=5)
+    for index in range(3):
+        attempts.sent(str(index), index, now=100)
+    assert [attempts.check({}, queued=2, now=now) for now in (101, 102, 103)] == [[], [], [3]]
+    attempts.sent("again", 0, now=103)
+    assert not any(attempts.check({}, queued=3, now=now) for now in range(104, 200))
+
+
 def test_a_late_reply_counts_and_its_retry_does_not():
     attempts = one_sent()
     attempts.failed("first", "silent", now=101)

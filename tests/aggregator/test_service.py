@@ -8,8 +8,9 @@ import pytest
 from fedfare_core.cluster.diary import Diary
 from fedfare_core.outputs import MODEL_FILE
 from tests.jobs import fedfare, manifest
-from tests.servers.job_pods import JobPods
+from tests.servers.job_pods import JobPods, passes_its_probe
 from tests.servers.minio_server import MinioServer
+from tests.servers.process import wait_until
 
 
 @pytest.fixture
@@ -63,6 +64,7 @@ def test_a_job_gives_the_model_of_a_local_run_and_another_trains_on_from_it(
 
         rounds = [json.loads(line) for line in first.store.get("rounds.jsonl").splitlines()]
         assert first.get("/rounds").json() == rounds
+        wait_until(lambda: all(map(passes_its_probe, workers)), "the workers to pass their probes")
         assert [process.terminate() for process in (aggregator, *workers)] == [0, 0, 0]
         first.aggregator()
         assert first.ended() == status, "a finished job needs no worker, and never runs again"

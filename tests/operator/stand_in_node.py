@@ -79,7 +79,7 @@ class StandInNode:
 
     def _start(self, deployment, template_text):
         pod, name = json.loads(template_text), f"{deployment}-{len(self.started)}"
-        ports = {"http": free_port(), "devices": free_port()}
+        ports = dict.fromkeys(("http", "health"), free_port()) | {"devices": free_port()}
         container = pod["spec"]["containers"][0]
         for each in container.get("ports", ()):
             each["containerPort"] = ports[each["name"]]

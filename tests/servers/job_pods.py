@@ -41,7 +41,8 @@ class JobPods(ExitStack):
         return self._start("fedfare_aggregator.service", variables)
 
     def worker(self, cores=1):
-        return self._start("fedfare_worker.service", {settings.CORES: str(cores)})
+        variables = {settings.CORES: str(cores), settings.PORT: str(free_port())}
+        return self._start("fedfare_worker.service", variables)
 
     def get(self, path):
         return urllib3.request("GET", f"http://127.0.0.1:{self.port}{path}", retries=False)
@@ -74,3 +75,11 @@ class JobPods(ExitStack):
     def _describe(self):
         logs = (f"--- {each.command[-1]}\n{each.output()[-2500:]}" for each in self.processes)
         return "\n".join([f"the job, whose status is {self.status()}", *logs])
+
+
+def passes_its_probe(pod):
+    url = f"http://127.0.0.1:{pod.variables[settings.PORT]}/healthz"
+    try:
+        return urllib3.request("GET", url, retries=False).status == 200
+    except urllib3.exceptions.HTTPError:
+        return False

@@ -1,8 +1,5 @@
 """The parts of a worker pod that need no Celery."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,23 +20,13 @@ from fedfare_worker.service.pod_store import PodStore
     ],
 )
 def test_only_a_stuck_consumer_is_unwell(sample, is_well):
-    health = Health(now=0)
-    verdicts = [health.is_well(sample(second), now=second) for second in range(100)]
-    assert all(verdicts[:40])
+    health, verdicts = Health(now=0), []
+    for second in range(100):
+        health.note(sample(second), now=second)
+        verdicts.append(health.is_well(now=second))
+    assert all(verdicts[:70])
     assert verdicts[-1] == is_well
-
-
-def test_the_probe_passes_at_start_and_fails_on_a_stale_file(tmp_path):
-    def probe():
-        command = [sys.executable, "-m", "fedfare_worker.service.probe"]
-        variables = os.environ | {"FEDFARE_CACHE": str(tmp_path)}
-        return subprocess.run(command, env=variables, capture_output=True).returncode
-
-    assert probe() == 0
-    (tmp_path / "worker-is-well").touch()
-    assert probe() == 0
-    os.utime(tmp_path / "worker-is-well", (0, 0))
-    assert probe() == 1
+    assert not health.is_well(now=200), "with no more samples"
 
 
 def test_a_pods_processes_fetch_each_model_once_and_keep_only_a_few(minio_server, tmp_path):

@@ -14,6 +14,8 @@ class GaveUpError(FedfareError):
 @dataclass
 class _Attempt:
     index: int
+    place: int
+    """How many were sent before it."""
     sent_at: float
     lease: bytes | None = None
     silent_checks: int = 0
@@ -34,6 +36,7 @@ class Attempts:
         self._open: dict[str, _Attempt] = {}
         self._given_up: dict[str, int] = {}
         self._failures: Counter[int] = Counter()
+        self._sent = 0
 
     @property
     def finished(self) -> bool:
@@ -50,7 +53,8 @@ class Attempts:
 
     def sent(self, attempt: str, index: int, now: float) -> None:
         del self._unsent[index]
-        self._open[attempt] = _Attempt(index, now)
+        self._open[attempt] = _Attempt(index, self._sent, now)
+        self._sent += 1
 
     def answered(self, attempt: str) -> int | None:
         """The task's index if this is its first reply, even from an attempt that seemed lost."""
@@ -79,7 +83,9 @@ class Attempts:
         lost = []
         for name, attempt in list(self._open.items()):
             lease = leases.get(name, attempt.lease)
-            alive = lease != attempt.lease or (lease is None and queued > 0)
+            # Workers take the oldest order first, so those in the queue are the last ones sent.
+            is_queued = lease is None and attempt.place >= self._sent - queued
+            alive = is_queued or lease != attempt.lease
             attempt.lease = lease
             attempt.silent_checks = 0 if alive else attempt.silent_checks + 1
             if attempt.silent_checks >= self._patience:

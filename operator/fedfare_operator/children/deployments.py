@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fedfare_core.cluster import settings as variables
 from fedfare_core.cluster.billing_access import POD_FINALIZER
 from fedfare_core.cluster.kinds import Object
-from fedfare_core.cluster.names import GROUP, KEYRING_KEY, JobKey
+from fedfare_core.cluster.names import AGGREGATOR_PORT, GROUP, KEYRING_KEY, JobKey
 from fedfare_core.outputs import JOB_FILE
 from fedfare_core.spec.pods import Workers
 from fedfare_operator.children.metadata import (
@@ -58,11 +58,16 @@ def aggregator_deployment(plan: Plan) -> Object:
 
 
 def worker_deployment(plan: Plan) -> Object:
-    probe = {"command": ["python", "-m", "fedfare_worker.service.probe"]}
+    health = {"httpGet": {"path": "/healthz", "port": "health"}, "periodSeconds": 2}
+    # A frozen worker is replaced about when its tasks go out again. It would not hear a SIGTERM.
+    frozen = {"timeoutSeconds": 6, "failureThreshold": 2, "terminationGracePeriodSeconds": 1}
     container = {
         "image": plan.started.worker_image,
         "command": ["python", "-m", "fedfare_worker.service"],
-        "livenessProbe": {"exec": probe, "periodSeconds": 20, "timeoutSeconds": 10},
+        # Any pod of a job listens on this port. Under this name the NetworkPolicy admits nobody.
+        "ports": [{"name": "health", "containerPort": AGGREGATOR_PORT}],
+        "startupProbe": health | {"timeoutSeconds": 10, "failureThreshold": 300},
+        "livenessProbe": health | frozen,
     }
     section = dict(plan.spec.get("workers", {}))
     replicas = section.pop("replicas", Workers().replicas)

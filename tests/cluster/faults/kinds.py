@@ -59,16 +59,19 @@ def kill_worker(trial, job, random):
 
 
 def freeze_worker(trial, job, random):
-    """It thaws after its tasks were done by another, and answers them late."""
-    if trial.jobs.get(job)["spec"]["workers"]["replicas"] < 2:
-        _scale(trial, job, 2)
-    [worker, *_] = trial.containers("worker", job, least=2)
+    """It thaws once another has done its tasks, and answers late. An only one is restarted."""
+    replicas = trial.jobs.get(job)["spec"]["workers"]["replicas"]
+    [worker, *_] = trial.containers("worker", job, least=replicas)
+    if replicas == 1 and worker.restarts:
+        # The kubelet would wait before a second restart in one pod.
+        _scale(trial, job, replicas := 2)
+        trial.containers("worker", job, least=replicas)
     began = time.monotonic()
     with worker.frozen():
         time.sleep(1)
         trial.goes_on(job)
         trial.recoveries.append(time.monotonic() - began)
-    return worker.pod
+    return f"{worker.pod}; {replicas - 1} more running"
 
 
 def kill_aggregator(trial, job, random):

@@ -5,20 +5,15 @@ import signal
 import sys
 
 from fedfare_core.errors import FedfareError
-from fedfare_worker.service.probe import health_file
 
 
 def main() -> None:
     # Until Celery takes over: a container's first process misses a signal that has no handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    # A container that restarts finds its predecessor's file.
-    health_file().unlink(missing_ok=True)
     # These libraries would size their thread pools by the node's cores.
     os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     from fedfare_worker.service.consumer import consume
 
-    health_file().parent.mkdir(parents=True, exist_ok=True)
-    health_file().touch()
     try:
         consume()
     except FedfareError as error:

@@ -23,7 +23,7 @@ def consume() -> None:
         handler().handle(Order.model_validate_json(order))
 
     broker.celery.task(perform, name=TASK_NAME)
-    Watchdog(broker, settings.cores).install()
+    Watchdog(broker, settings.cores, settings.port).install()
     # Two lines for each task would drown everything else.
     for name in ("celery.worker.strategy", "celery.app.trace"):
         logging.getLogger(name).setLevel(logging.WARNING)

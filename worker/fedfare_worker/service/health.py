@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# Longer than the longest pause between Celery's attempts to reconnect, which is 32 s.
-STUCK_SECONDS = 45
+# Well over the longest pause between Celery's attempts to reconnect, which is 32 s.
+STUCK_SECONDS = 75
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,18 @@ class Sample:
 
 
 class Health:
+    """One thread notes samples, and any may ask."""
+
     def __init__(self, now: float) -> None:
         self._last = Sample(0, 0, 0, None)
         self._working_at = now
 
-    def is_well(self, sample: Sample, now: float) -> bool:
+    def note(self, sample: Sample, now: float) -> None:
         turning = sample.turns != self._last.turns
         deaf = bool(sample.queued and sample.free_cores) and sample.received == self._last.received
         if sample.queued is None or (turning and not deaf):
             self._working_at = now
         self._last = sample
+
+    def is_well(self, now: float) -> bool:
         return now - self._working_at < STUCK_SECONDS

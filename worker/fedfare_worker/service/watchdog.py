@@ -12,8 +12,8 @@ from celery import bootsteps
 from celery.worker import state
 
 from fedfare_core.cluster.broker import Broker, BrokerError
+from fedfare_core.cluster.probes import serve_probes
 from fedfare_worker.service.health import Health, Sample
-from fedfare_worker.service.probe import health_file
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ BEAT_SECONDS = 1.0
 
 
 class Watchdog:
-    def __init__(self, broker: Broker, cores: int) -> None:
-        self._broker, self._cores = broker, cores
+    def __init__(self, broker: Broker, cores: int, port: int) -> None:
+        self._broker, self._cores, self._port = broker, cores, port
         self._turns = 0
 
     def install(self) -> None:
@@ -52,11 +52,11 @@ class Watchdog:
 
     def _watch(self, children: list[Any]) -> None:
         health = Health(time.monotonic())
+        serve_probes(self._port, {"/healthz": lambda: health.is_well(time.monotonic())})
         while True:
             if state.should_stop is None and state.should_terminate is None:
                 _exit_with_any(children)
-            if health.is_well(self._beat(), time.monotonic()):
-                health_file().touch()
+            health.note(self._beat(), time.monotonic())
             time.sleep(BEAT_SECONDS)
 
     def _beat(self) -> Sample:
