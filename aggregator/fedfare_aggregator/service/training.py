@@ -9,6 +9,7 @@ from fedfare_aggregator.inheritance import Parent
 from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.run import Run
 from fedfare_aggregator.service.celery_workers import CeleryWorkers
+from fedfare_aggregator.service.device_service import keep_offer
 from fedfare_aggregator.service.monitor import RECENT_ROUNDS
 from fedfare_aggregator.service.pod import Pod
 from fedfare_billing.forecast import check_forecast
@@ -31,6 +32,7 @@ _PUBLISH_SECONDS = 5
 def train(pod: Pod, job: FLJob) -> Result | None:
     """None if a shutdown came first, and all is saved."""
     run = _open(pod, job)
+    keep_offer(pod)
     pod.monitor.recent.clear()
     pod.report_forecast(job, run.summary)
     _report(pod, run)

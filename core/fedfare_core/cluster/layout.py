@@ -7,7 +7,7 @@ from fedfare_core.store.s3 import S3Store
 UNFINISHED_FILE = ".unfinished"
 """Lies in a folder of data until all of it has been put, so that no job trains on half."""
 PREPARED_PREFIX = "prepared/"
-"""Under a job's prefix while it runs: its data as arrays, for its workers."""
+"""Under a job's prefix while it runs: its data as arrays for its workers, and its devices' plan."""
 
 
 def finished_jobs(bucket: S3Store, namespace: str, name: str) -> list[JobKey]:

@@ -41,10 +41,20 @@ def test_it_serves_on_a_port_of_its_own_through_a_restart_to_the_release(
         hand.move(1)
 
         wait_until(lambda: hand.check_in(wait=True).get("release"), "the release")
-        assert pods.status()["state"] == "Running"
+        plan = hand.request("GET", "plan").content
+        assert aggregator.terminate() == 0
+        aggregator.start()
+        status = pods.wait_for(lambda status: status["reason"] == "Releasing")
+        assert (status["state"], status["round"]) == ("Running", 2)
+        assert hand.request("GET", "plan").content == plan
         assert hand.request("GET", "release").content == pods.store.get(MODEL_FILE)
         assert pods.ended()["state"] == "Complete"
         diaries = [
             Diary.from_json(pods.store.get(key), key) for key in pods.store.list(DIARY_PREFIX)
         ]
-        assert [diary.traffic["device_bytes_out"] > 0 for diary in diaries] == [True, True]
+        assert [diary.traffic["device_bytes_out"] > 0 for diary in diaries] == [True] * 3
+
+        # The release is over, and is not held for another releaseSeconds.
+        aggregator.kill()
+        aggregator.start()
+        assert pods.ended()["state"] == "Complete"
