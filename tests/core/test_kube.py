@@ -3,10 +3,12 @@ import threading
 import pytest
 
 from fedfare_core.cluster import kube as kube_module
+from fedfare_core.cluster.json_text import json_text
 from fedfare_core.cluster.kinds import CONFIG_MAP
 from fedfare_core.cluster.kube import Kube, KubeError
 from fedfare_core.cluster.watch import Changed, Listed, follow
 from fedfare_core.errors import InputError
+from fedfare_core.spec.yaml_text import parse_yaml
 from tests.servers.process import free_port
 
 
@@ -20,6 +22,13 @@ def test_two_managers_keep_each_others_fields(api_server, kube_namespace):
     kube.apply(CONFIG_MAP, config_map(kube_namespace, "a", two="naïve 🙂"), "second")
     kube.apply(CONFIG_MAP, config_map(kube_namespace, "a", one="1"), "first")
     assert kube.get(CONFIG_MAP, kube_namespace, "a")["data"] == {"one": "1", "two": "naïve 🙂"}
+
+
+def test_text_that_yaml_would_alter_is_applied_as_it_is(api_server, kube_namespace):
+    text = "\x00 \x7f \x85 \x96 \xa0 \u2028 \u2029 \ufeff \ufffe \uffff \\\x85 🙂"
+    applied = api_server.kube.apply(CONFIG_MAP, config_map(kube_namespace, "a", text=text), "test")
+    assert applied["data"] == {"text": text}
+    assert parse_yaml(json_text([text], indent=2), "job.yaml")[0].value == [text]
 
 
 def test_a_stale_write_is_refused_and_an_absent_object_is_none(api_server, kube_namespace):

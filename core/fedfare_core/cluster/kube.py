@@ -19,6 +19,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
+from fedfare_core.cluster.json_text import json_text
 from fedfare_core.cluster.kinds import Kind, Object
 from fedfare_core.errors import FedfareError, InputError
 
@@ -130,7 +131,7 @@ class Kube:
         content_type: str = "application/json",
     ) -> Object:
         """Any call of the API. Raises KubeError."""
-        content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        content = None if body is None else json_text(body).encode()
         headers = {"Accept": "application/json", "Content-Type": content_type}
         with self.reaching():
             response = self.send(method, with_query(path, query or {}), content, headers)

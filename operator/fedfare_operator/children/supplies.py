@@ -1,9 +1,9 @@
 """What a job's pods need beside them: the Service, the manifest, the code and the credentials."""
 
-import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 
+from fedfare_core.cluster.json_text import json_text
 from fedfare_core.cluster.kinds import Object
 from fedfare_core.cluster.names import AGGREGATOR_PORT, JobKey
 from fedfare_core.devices.routes import DEFAULT_PORT
@@ -26,7 +26,7 @@ def service(key: JobKey, spec: Object) -> Object:
 
 
 def manifest_map(key: JobKey, manifest: Object) -> Object:
-    text = json.dumps(manifest, indent=2, ensure_ascii=False)
+    text = json_text(manifest, indent=2)
     return {"metadata": child_metadata(key, "job"), "data": {JOB_FILE: text}}
 
 
