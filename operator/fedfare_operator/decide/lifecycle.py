@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from decimal import Decimal
 
+from fedfare_billing.budget import budget_reached
 from fedfare_core.cluster.kinds import Object
 from fedfare_operator.decide.pods import has_stopped, live_aggregators
 from fedfare_operator.decide.verdict import Verdict
@@ -27,11 +27,8 @@ def suspension(job: Job, *, billing: bool) -> Verdict | None:
     if not billing:
         mend = "Remove the budget, or have the chart's billing.enabled set."
         return Verdict("Suspended", "BillingDisabled", f"A budget needs billing. {mend}", True)
-    budget = Decimal(str(job.spec["budget"]["maxUSD"]))
-    if job.cost < budget:
-        return None
-    message = f"The bill of ${job.cost:f} has reached the budget of ${budget:f}."
-    return Verdict("Suspended", "BudgetReached", f"{message} Raise budget.maxUSD to resume.", True)
+    message = budget_reached(job.cost, job.spec["budget"]["maxUSD"])
+    return Verdict("Suspended", "BudgetReached", message, True) if message else None
 
 
 def exceeded_limit(job: Job, status: JobStatus, now: datetime) -> Verdict | None:
