@@ -96,6 +96,7 @@ def test_with_an_existing_secret_and_external_servers_it_renders_the_same_each_t
         ({"store": {"externalEndpoint": "s3.example.com"}}, "externalEndpoint"),
         ({"store": {"externalEndpoint": "https://s3.example.com"}}, "credentials.storeAccessKey"),
         ({"redis": {"externalURL": "redis://:secret@example.com"}}, "externalURL"),
+        ({"redis": {"externalURL": "redis://example.com/0?password=secret"}}, "externalURL"),
         ({"jobs": {"workerRequests": {"memory": "1GB"}}}, "memory"),
         ({"devices": {"ingress": {"enabled": True}}}, "devices.ingress.domain"),
         ({"devices": {"ingress": {"domain": "https://example.com"}}}, "domain"),
