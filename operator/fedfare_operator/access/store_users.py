@@ -84,7 +84,11 @@ class StoreUsers:
                         raise
 
     def _add_user(self, user: str, password: str) -> None:
-        """As `MinioAdmin.user_add`, which offers no choice of cipher."""
+        """As `MinioAdmin.user_add`, which offers no choice of cipher.
+
+        It needs two private names of minio-py. The images take that library from the lock, and
+        tests/operator/test_access.py logs in to a real MinIO as users that this made.
+        """
         request = json.dumps({"status": "enabled", "secretKey": password}).encode()
         self._admin._url_open(
             method="PUT",
