@@ -13,17 +13,19 @@ from torch import nn
 from torch.nn import functional
 
 from fedfare_core.algorithms import Training
+from fedfare_core.algorithms.base import can_defer
 from fedfare_core.data import Part
 from fedfare_worker.engines.base import Clipping, Total, Work
 from fedfare_worker.engines.choice import Fastest
 from fedfare_worker.engines.dense import dense_layers
 from fedfare_worker.engines.factored import Factored
 from fedfare_worker.engines.general import General
+from fedfare_worker.engines.narrow import Narrowed
 from fedfare_worker.engines.probes import rows_are_independent
 from fedfare_worker.engines.schedule import Trainee, make_schedule
 from fedfare_worker.engines.stacked import Stacked
 from fedfare_worker.feed import Feed
-from fedfare_worker.models import cnn
+from fedfare_worker.models import cnn, mlp
 from fedfare_worker.resident import Resident
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -189,8 +191,31 @@ def test_anchored_steps_in_blocks(model, sizes, training, batch_size):
     for trainee in trainees:
         trainee.correction = {name: 0.1 * torch.randn_like(own) for name, own in state.items()}
     training = replace(training, anchored=True, batch_size=batch_size, pull=0)
-    assert training.can_defer
+    assert can_defer(training)
     check("stacked", model, feed_of(), trainees, training)
+
+
+def test_anchored_steps_with_one_correction_for_all():
+    model, trainees = mlp(FEATURES, [5], OUTPUTS).to(DEVICE, torch.float64), trainees_of([70, 66])
+    correction = {name: 0.1 * torch.randn_like(own) for name, own in model.state_dict().items()}
+    for trainee in trainees:
+        trainee.correction = deepcopy(correction)
+    training = Training(learning_rate=0.01, batch_size=1, anchored=True)
+    check("stacked", model, feed_of(), trainees, training)
+
+
+@pytest.mark.parametrize("options", [{}, {"pull": 0.3}, {"weight_decay": 0.1}])
+def test_clients_that_each_have_blank_columns_of_their_own(options):
+    model, trainees = mlp(FEATURES, [5], OUTPUTS).to(DEVICE, torch.float64), trainees_of([60, 50])
+    trainees[1].start = {name: own + 0.1 for name, own in model.state_dict().items()}
+    feed, training = feed_of(), Training(learning_rate=0.05, batch_size=8, epochs=2, **options)
+    feed.rows.x[60:, [0, 2, 3]] = 0
+    check("stacked", model, feed, trainees, training)
+
+    first = dense_layers(Resident(model), feed)[0]
+    narrowed = Narrowed.of(first, Work(model.state_dict(), training, SEED, feed), trainees)
+    is_narrowed = DEVICE.type == "cpu" and "weight_decay" not in options
+    assert (narrowed and narrowed.work.feed.shape) == ((FEATURES - 1,) if is_narrowed else None)
 
 
 @pytest.mark.parametrize(

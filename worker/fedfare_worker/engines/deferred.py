@@ -16,7 +16,7 @@ from fedfare_worker.engines.stack import Batches, Stack
 from fedfare_worker.feed import Feed
 
 # Longer blocks make the closing matmul cheaper, and each step's look at the past dearer.
-_ROWS_A_BLOCK = 32
+_ROWS_A_BLOCK = 64
 
 
 def train_deferred(stack: Stack, feed: Feed, batches: Batches) -> Tensor:

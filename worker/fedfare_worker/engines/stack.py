@@ -37,10 +37,12 @@ class Stack:
     def of(cls, layers: list[Layer], work: Work, group: list[Trainee]) -> "Stack":
         training = work.training
         weights = {n: torch.stack([(t.start or work.start)[n] for t in group]) for n in work.start}
-        starts = {name: own.clone() for name, own in weights.items()} if training.anchored else {}
+        starts = _stacked([t.start or work.start for t in group]) if training.anchored else {}
         # The gradient gains shrink × weights + drift, where the drift is the same at every step.
         drifts = {}
-        if training.pull or any(trainee.correction for trainee in group):
+        if not training.pull and all(t.correction.keys() == weights.keys() for t in group):
+            drifts = _stacked([trainee.correction for trainee in group])
+        elif training.pull or any(trainee.correction for trainee in group):
             drifts = {name: own * -training.pull for name, own in weights.items()}
             for index, trainee in enumerate(group):
                 for name, correction in trainee.correction.items():
@@ -99,6 +101,16 @@ class Stack:
                 own.addcmul_(own, rate, value=-self.shrink)
             if self.drifts:
                 own.addcmul_(self.drifts[name], rate, value=-1)
+
+
+def _stacked(each: list[Weights]) -> Weights:
+    """For reading only. What is the same for all clients is held once, and stays in the cache."""
+    return {
+        name: first.expand(len(each), *first.shape)
+        if all(own[name].equal(first) for own in each[1:])
+        else torch.stack([own[name] for own in each])
+        for name, first in each[0].items()
+    }
 
 
 _Operands = list[tuple[Tensor, Tensor, Tensor | None]]

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedfare_core.algorithms.base import can_defer
 from fedfare_worker.engines.base import Engine, Trained, Work
 from fedfare_worker.engines.deferred import train_deferred
 from fedfare_worker.engines.dense import Layer
+from fedfare_worker.engines.narrow import Narrowed
 from fedfare_worker.engines.schedule import Schedule, Trainee, make_schedule, similar_groups
 from fedfare_worker.engines.stack import Batches, Stack
 from fedfare_worker.feed import Feed
@@ -35,19 +37,25 @@ class Stacked(Engine):
         # With full batches, a step holds all the rows of the group.
         most_rows = 2**62 if work.training.batch_size else 16 * self._rows_at_once
         # Deferred steps touch few of the weights, so more clients fit.
-        most_clients = self._group_clients * (4 if work.training.can_defer else 1)
+        most_clients = self._group_clients * (4 if can_defer(work.training) else 1)
         for group in similar_groups(trainees, most_clients, most_rows):
-            schedule = make_schedule(group, work.training, work.seed)
-            stack = Stack.of(self._layers, work, group)
-            loss, hits = torch.zeros(2, len(group), dtype=torch.float64, device=work.feed.device)
-            for active, steps in self._stretches(schedule):
-                scores = self._train(work.feed, stack.first(active), schedule, active, steps)
-                loss[:active] += scores[0]
-                hits[:active] += scores[1]
-            for index, trainee in enumerate(group):
-                start = trainee.start or work.start
-                update = {name: own[index].sub_(start[name]) for name, own in stack.weights.items()}
-                yield Trained(trainee, update, loss[index], hits[index])
+            if narrowed := Narrowed.of(self._layers[0], work, group):
+                yield from map(narrowed.widened, self._each_of(narrowed.work, narrowed.group))
+            else:
+                yield from self._each_of(work, group)
+
+    def _each_of(self, work: Work, group: list[Trainee]) -> Iterator[Trained]:
+        schedule = make_schedule(group, work.training, work.seed)
+        stack = Stack.of(self._layers, work, group)
+        loss, hits = torch.zeros(2, len(group), dtype=torch.float64, device=work.feed.device)
+        for active, steps in self._stretches(schedule):
+            scores = self._train(work.feed, stack.first(active), schedule, active, steps)
+            loss[:active] += scores[0]
+            hits[:active] += scores[1]
+        for index, trainee in enumerate(group):
+            start = trainee.start or work.start
+            update = {name: own[index].sub_(start[name]) for name, own in stack.weights.items()}
+            yield Trained(trainee, update, loss[index], hits[index])
 
     def _stretches(self, schedule: Schedule) -> Iterator[tuple[int, slice]]:
         """Runs of steps in which the same clients train: the first few, as they are sorted."""
@@ -71,7 +79,7 @@ class Stacked(Engine):
             feed.numbers(-shares * rates).unsqueeze(-1),
             feed.numbers(rates).unsqueeze(-1),
         )
-        if stack.training.can_defer:
+        if can_defer(stack.training):
             outputs = train_deferred(stack, feed, batches)
         else:
             outputs = torch.stack([stack.step(feed, *own) for own in zip(*batches, strict=True)])
