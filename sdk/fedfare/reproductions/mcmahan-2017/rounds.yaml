@@ -15,11 +15,12 @@ spec:
     fedavg:
       set: {local.epochs: 1, local.batchSize: 10}
       search:
-        local.learningRate: [0.0215, 0.0464, 0.1, 0.215, 0.464]
+        local.learningRate: [0.0464, 0.1, 0.215, 0.464]
     fedsgd:
-      set: {algorithm.name: fedsgd}
+      # Scoring takes about as long as one of its rounds, and it needs a thousand or so.
+      set: {algorithm.name: fedsgd, evaluate.every: 10, stop.patience: 50}
       search:
-        local.learningRate: [0.1, 0.215, 0.464, 1]
+        local.learningRate: [0.215, 0.464, 1]
   grid:
     data:
       iid: {clients.partition: iid}
