@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fedfare_core.algorithms import Training
+from fedfare_core.algorithms.base import Training, can_defer
 from fedfare_core.tasks import ModelInfo
 from fedfare_core.tensors import Array
 
@@ -21,7 +21,7 @@ _GPU_SHARD_ROWS = 50_000
 def default_shard_rows(model: ModelInfo, training: Training) -> int:
     if model.on_gpu:
         return _GPU_SHARD_ROWS
-    if training.can_defer and model.engine != "general":
+    if can_defer(training) and model.engine != "general":
         return _DEFERRED_SHARD_ROWS
     # A step on a row or two takes nearly as long as a step on ten.
     is_slow = model.engine == "general" or 0 < training.batch_size < 4

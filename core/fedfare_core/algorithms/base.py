@@ -30,14 +30,15 @@ class Training:
     keep_optimizer: bool = False
     """Keeps the optimiser's moments in the client's state, from one round to the next."""
 
-    @property
-    def can_defer(self) -> bool:
-        """Whether the stacked engine takes these steps in blocks, as it does FSVRG's."""
-        return self.anchored and 0 < self.batch_size < 4 and not (self.pull or self.weight_decay)
-
     def steps(self, rows: int) -> int:
         """How many a client with this many rows takes."""
         return self.epochs * -(-rows // (self.batch_size or max(rows, 1)))
+
+
+def can_defer(training: Training) -> bool:
+    """Whether the stacked engine takes these steps in blocks, as it does FSVRG's."""
+    is_plain = not (training.pull or training.weight_decay)
+    return training.anchored and 0 < training.batch_size < 4 and is_plain
 
 
 @dataclass
@@ -112,6 +113,8 @@ class Algorithm:
     The aggregator also tries `upload` on a blank client, to learn an upload's shapes.
     """
 
+    spec: Spec
+    """The job's, with its defaults filled in and its fields in snake case."""
     is_asynchronous = False
     """Whether `round` uses `next_arrival`, and not `exchange`."""
     uploads_weights = False
