@@ -86,6 +86,14 @@ def test_a_mistake_gets_its_line_and_its_mend(load, old, new, message):
         load(CLEAN.replace(old, new))
 
 
+@pytest.mark.parametrize("section", ["realDevices", "forecast", "privacy", "compression.prune"])
+def test_an_optional_section_with_nothing_after_it_is_refused(load, section):
+    bare = "".join(f"{'  ' * n}{name}:\n" for n, name in enumerate(section.split("."), start=1))
+    with pytest.raises(InputError, match=rf"line 1[12]: spec.{section}: nothing follows it"):
+        load(CLEAN + bare)
+    assert load(f"{CLEAN}  {section.split('.')[0]}: null") == load(CLEAN)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

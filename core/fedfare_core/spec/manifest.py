@@ -1,15 +1,17 @@
 """Reads an FLJob from a file or a mapping, and writes it back."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 
 from fedfare_core.errors import InputError
+from fedfare_core.spec.base import Section
 from fedfare_core.spec.explain import dotted, explain
 from fedfare_core.spec.job import FLJob
 from fedfare_core.spec.overrides import apply_overrides, field_path
@@ -28,6 +30,10 @@ _SERVER_METADATA = (
     "ownerReferences",
     "resourceVersion",
     "uid",
+)
+_BLANK = (
+    "nothing follows it, and Kubernetes would drop it. Indent its fields under it, write {} for "
+    "its defaults, or remove it."
 )
 
 
@@ -89,6 +95,9 @@ def _validated(document: Parsed, origin: str, overrides: Mapping[str, Any]) -> F
     manifest = document.value
     if not isinstance(manifest, dict):
         raise InputError(f"{origin} is not an FLJob. `fedfare init` prints one to start from.")
+    for path in _optional_sections(FLJob):
+        if path in document.blanks:
+            raise InputError(f"{origin}, line {document.line_of(path)}: {dotted(path)}: {_BLANK}")
     apply_overrides(manifest, overrides)
     try:
         job = FLJob.model_validate(_as_written(manifest), by_name=False)
@@ -97,6 +106,17 @@ def _validated(document: Parsed, origin: str, overrides: Mapping[str, Any]) -> F
     if rule := broken_rule(job.spec):
         raise refusal(field_path(rule.field), rule.message)
     return job
+
+
+def _optional_sections(section: type[Section], path: FieldPath = ()) -> Iterator[FieldPath]:
+    """Those that do something by being there, such as `realDevices`."""
+    for name, field in section.model_fields.items():
+        own, kind = (*path, field.alias or name), field.annotation
+        for inner in get_args(kind) if isinstance(kind, UnionType) else [kind]:
+            if isinstance(inner, type) and issubclass(inner, Section):
+                if field.default is None:
+                    yield own
+                yield from _optional_sections(inner, own)
 
 
 def _as_written(manifest: dict[str, Any]) -> Any:

@@ -28,6 +28,8 @@ _FLOAT = re.compile(r"[-+]?([0-9]{1,30}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,4}
 class Parsed:
     value: Any
     lines: dict[FieldPath, int] = field(default_factory=dict)
+    blanks: set[FieldPath] = field(default_factory=set)
+    """The keys with nothing at all after them, not even `null`."""
 
     def line_of(self, path: FieldPath) -> int | None:
         """The line of a value, or of the nearest section above it that the text has."""
@@ -87,7 +89,7 @@ def _documents(text: str) -> list[Parsed]:
     documents = []
     for node in yaml.compose_all(text, Loader=yaml.BaseLoader):
         builder = _Builder()
-        documents.append(Parsed(builder.build(node, ()), builder.lines))
+        documents.append(Parsed(builder.build(node, ()), builder.lines, builder.blanks))
     return documents
 
 
@@ -116,6 +118,7 @@ class _Builder:
 
     def __init__(self) -> None:
         self.lines: dict[FieldPath, int] = {}
+        self.blanks: set[FieldPath] = set()
         self._values = 0
 
     def build(self, node: yaml.Node, path: FieldPath) -> Any:
@@ -128,7 +131,11 @@ class _Builder:
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
-        return _joined(node.value) if getattr(node, "style", None) else _plain_value(node.value)
+        if getattr(node, "style", None):
+            return _joined(node.value)
+        if not node.value:
+            self.blanks.add(path)
+        return _plain_value(node.value)
 
     def _mapping(self, node: yaml.MappingNode, path: FieldPath) -> dict[str, Any]:
         own: dict[str, Any] = {}
