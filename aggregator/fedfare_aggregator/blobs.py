@@ -6,8 +6,11 @@ Each has a key that is never used again. It goes once neither the run nor a chec
 import secrets
 from collections.abc import Iterable
 from itertools import count
+from pathlib import Path
 
-from fedfare_core.store import Store
+from safetensors import SafetensorError, safe_open
+
+from fedfare_core.store import FolderStore, Store
 from fedfare_core.tensors import Tensors
 
 PREFIX = ".work/"
@@ -41,3 +44,20 @@ class Blobs:
         """Keep what the kept checkpoints point to, from now on, and remove the rest."""
         self._checkpointed = set(checkpointed)
         self.drop(*set(self._store.list(PREFIX)).difference(in_use))
+
+
+def lost(store: Store, keys: list[str]) -> set[str]:
+    """Those that are gone or, in a folder, were left unfinished by a loss of power."""
+    whole = set(keys).intersection(store.list(PREFIX))
+    if isinstance(store, FolderStore):
+        whole = {key for key in whole if _is_whole(store.root / key)}
+    return set(keys) - whole
+
+
+def _is_whole(file: Path) -> bool:
+    """By its header and its length, so that no values are read."""
+    try:
+        with safe_open(file, "numpy"):
+            return True
+    except (OSError, SafetensorError):
+        return False

@@ -35,8 +35,8 @@ class _Manifest(Document):
     books: Books
     history_tail: str
     tensors_sha256: str
-    own_sha256: str | None = None
-    """Of the file's bytes before this field. An older file has none."""
+    own_sha256: str = ""
+    """Of the file's bytes before this field."""
 
     def sealed(self) -> bytes:
         head = self.model_dump_json(exclude={"own_sha256"}).encode().removesuffix(b"}")
@@ -100,14 +100,14 @@ class Checkpoints:
             log.warning("Skipping a checkpoint: %s", error)
             return None
         head = content.rpartition(_SEAL)[0]
-        if manifest.own_sha256 not in (None, hashlib.sha256(head).hexdigest()):
+        if manifest.own_sha256 != hashlib.sha256(head).hexdigest():
             log.warning("Skipping a checkpoint: %s is damaged.", key)
             return None
         if hashlib.sha256(tensors).hexdigest() != manifest.tensors_sha256:
             log.warning("Skipping a checkpoint: the tensors of %s are damaged.", key)
             return None
-        if lost := set(manifest.books.blobs()).difference(self._store.list(blobs.PREFIX)):
-            log.warning("Skipping a checkpoint: %s points to %s, which is gone.", key, min(lost))
+        if lost := blobs.lost(self._store, manifest.books.blobs()):
+            log.warning("Skipping a checkpoint: %s needs %s, which is gone or cut.", key, min(lost))
             return None
         tail = manifest.history_tail.encode()
         return Checkpoint(manifest.progress, manifest.books, Tensors.from_bytes(tensors), tail)

@@ -21,6 +21,9 @@ IDENTITY_FILE = "run.json"
 # These are compared by content, so that a project may be moved.
 _PLACES = ("data.source", "data.test", "data.client", "model.weights", "simulation.trace", "code")
 
+# Of these, the name counts as a field, and the file by its content.
+_FACTORIES = ("model.factory.", "algorithm.factory.")
+
 # How real devices are waited for is learnt only once they have joined, so it may change.
 _PATIENCE = (
     "realDevices.minReports",
@@ -45,7 +48,7 @@ class Identity(Document):
         fields = {"metadata.name": job.metadata.name}
         for name, value in _flattened(spec):
             if not name.startswith(tuple(f"{place}." for place in _PLACES)):
-                fields[name[:-1]] = value.split(":")[-1] if name.endswith(".factory.") else value
+                fields[name[:-1]] = value.split(":")[-1] if name in _FACTORIES else value
         # A file that is not named has no entry, so a later release may add another kind.
         digests = {
             k: hashlib.sha256(content).hexdigest() for k, content in contents.items() if content

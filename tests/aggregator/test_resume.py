@@ -116,13 +116,28 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damaged):
     assert ([r.round for r in again.records], again.model_bytes) == ([3], first.model_bytes)
 
 
-def test_a_manifest_that_is_damaged_and_still_parses_is_skipped_too(tmp_path):
+@pytest.mark.parametrize(
+    ("old", "new"), [('"uploads":12', '"uploads":13'), ("ownSha256", "ownSha257")]
+)
+def test_a_manifest_that_is_damaged_and_still_parses_is_skipped_too(tmp_path, old, new):
     spec = {"checkpoint": {"everySeconds": 0}}
     first = train(tmp_path, **spec)
     newest = tmp_path / "checkpoints/000000003.json"
-    newest.write_text(newest.read_text().replace('"uploads":12', '"uploads":13', 1))
+    newest.write_text(newest.read_text().replace(old, new, 1))
     again = train(tmp_path, **spec)
     assert ([r.round for r in again.records], again.result) == ([3], first.result)
+
+
+@pytest.mark.parametrize("length", [0, -9])
+def test_a_clients_state_that_was_cut_short_falls_back_to_the_checkpoint_before(tmp_path, length):
+    spec = {"algorithm": {"name": "scaffold"}, "checkpoint": {"everySeconds": 0}}
+    whole = train(tmp_path / "whole", stop={"rounds": 6}, **spec)
+    train(tmp_path / "cut", **spec)
+    before = (tmp_path / "cut/checkpoints/000000002.json").read_text()
+    newest = min(file for file in tmp_path.glob("cut/.work/*") if f'{file.name}"' not in before)
+    newest.write_bytes(newest.read_bytes()[:length])
+    again = train(tmp_path / "cut", stop={"rounds": 6}, **spec)
+    assert (again.records[0].round, again.model_bytes) == (3, whole.model_bytes)
 
 
 def test_with_every_checkpoint_damaged_nothing_is_overwritten(tmp_path):
@@ -156,6 +171,13 @@ def test_another_job_in_a_used_folder_is_refused(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path, **change)
     assert files(tmp_path) == before
+
+
+def test_a_column_may_be_called_factory(tmp_path):
+    (tmp_path / "rows.csv").write_text("factory,faulty\n" + "Leeds,yes\nLyon,no\n" * 20)
+    schema = {"categories": {"factory": ["Leeds", "Lyon"]}}
+    data = {"source": str(tmp_path / "rows.csv"), "label": "faulty", "schema": schema}
+    assert train(tmp_path / "run", data=data).result.state == "Complete"
 
 
 def test_an_edited_model_file_is_another_job_and_a_moved_one_is_not(tmp_path):
