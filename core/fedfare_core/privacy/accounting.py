@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 
+from pydantic import Field
+
 from fedfare_core.documents import Record
 from fedfare_core.errors import InputError
 from fedfare_core.tensors import Array
@@ -17,9 +19,9 @@ _FOUR_DIGITS = range(1000, 10_000)
 class Spend(Record):
     """Rounds of the Gaussian mechanism, each on a Poisson sample of the clients."""
 
-    sampling_rate: float
-    noise_multiplier: float
-    rounds: int
+    sampling_rate: float = Field(gt=0, le=1)
+    noise_multiplier: float = Field(gt=0, le=_MOST_NOISE)
+    rounds: int = Field(ge=0, le=_MOST_ROUNDS)
 
     def times(self, rounds: int) -> "Spend":
         return self.model_copy(update={"rounds": rounds})

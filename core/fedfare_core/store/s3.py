@@ -164,8 +164,8 @@ _FAILURES = (S3Error, ServerError, InvalidResponseError, urllib3.exceptions.HTTP
 
 def connect(settings: StoreSettings, pool: urllib3.PoolManager | None = None) -> Minio:
     """The library's own client, for what a store does not do, such as making the bucket."""
-    url = urlsplit(settings.endpoint)
     try:
+        url = urlsplit(settings.endpoint)
         if url.scheme not in ("http", "https") or url.path.strip("/"):
             raise ValueError("write it as https://HOST or http://HOST:PORT")
         return Minio(

@@ -1,5 +1,6 @@
 """An .npz file of `x`, `y` and optionally `client`, `x_test` and `y_test`. Nothing is unpickled."""
 
+import errno
 import zipfile
 import zlib
 from pathlib import Path
@@ -26,7 +27,10 @@ def read_npz(file: Path, scratch: Path) -> Source:
                 name: _array(archive, member, scratch / name, f"{file}: {name}")
                 for name, member in _members(archive, file).items()
             }
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        # A damaged offset makes a seek fail. Other such errors are the disk's.
+        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, None):
+            raise
         raise InputError(
             f"{file} is truncated, damaged or no .npz file: {error}. Save it with numpy.savez."
         ) from None
