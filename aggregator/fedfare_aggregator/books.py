@@ -1,13 +1,10 @@
-"""What the server remembers between rounds, tensors aside, and what it counts within one."""
+"""What the server remembers between rounds, tensors aside."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import ConfigDict, Field
 
 from fedfare_core.documents import Record
-from fedfare_core.errors import FedfareError
-from fedfare_core.outputs import DeviceCounts
 from fedfare_core.tasks import Score
 
 
@@ -54,39 +51,3 @@ class Books(Record):
     def blobs(self) -> list[str]:
         flying = (key for flight in self.flights.values() for key in flight.blobs())
         return [*self.states.values(), *filter(None, flying)]
-
-
-@dataclass
-class Tally:
-    """One round's counts."""
-
-    selected: int = 0
-    reported: int = 0
-    rejected: int = 0
-    uploads: int = 0
-    check_ins: int = 0
-    bytes_down: int = 0
-    bytes_up: int = 0
-    bytes_wasted: int = 0
-    trained_on: int = 0
-    out_of_range: int | None = None
-    is_coarse: bool = False
-    sparsity: float | None = None
-    dropped: list[int] = field(default_factory=list)
-    late: list[int] = field(default_factory=list)
-    staleness: list[int] = field(default_factory=list)
-    score: Score = field(default_factory=Score)
-    abandoned: str | None = None
-    devices: DeviceCounts | None = None
-
-
-class AbandonedError(FedfareError):
-    """The round changes nothing. The run goes on."""
-
-
-class DivergedError(FedfareError):
-    """Training has left the numbers behind."""
-
-
-class StalledError(FedfareError):
-    """No further server step can happen."""

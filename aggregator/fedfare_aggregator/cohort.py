@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedfare_aggregator import robust
-from fedfare_aggregator.books import AbandonedError, Books, DivergedError, Tally
+from fedfare_aggregator.books import Books
 from fedfare_aggregator.choosing import choose
 from fedfare_aggregator.collecting import Call, Collected, collect
 from fedfare_aggregator.devices.cohort import RealCohort
@@ -12,6 +12,8 @@ from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.fleet.closing import close
 from fedfare_aggregator.fleet.selection import check_ins
 from fedfare_aggregator.masked_sum import MaskedSum, terms_for
+from fedfare_aggregator.setbacks import AbandonedError, DivergedError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.algorithms import Received
 from fedfare_core.tasks import TrainTask
 from fedfare_core.tensors import Tensors

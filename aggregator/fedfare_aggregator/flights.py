@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedfare_aggregator.arriving import upload_of
-from fedfare_aggregator.books import Books, DivergedError, Flight, StalledError, Tally
+from fedfare_aggregator.books import Books, Flight
 from fedfare_aggregator.devices.flights import RealFlights
 from fedfare_aggregator.downlink import Download
 from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.fleet.selection import newcomer
 from fedfare_aggregator.lookahead import compute_ahead
+from fedfare_aggregator.setbacks import DivergedError, StalledError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.algorithms import Arrival
 from fedfare_core.errors import InputError
 from fedfare_core.randomness import uniform

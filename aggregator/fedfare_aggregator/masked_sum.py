@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from fedfare_aggregator.books import AbandonedError, DivergedError, Tally
 from fedfare_aggregator.collecting import Collected
 from fedfare_aggregator.devices.masking import RealMasking
 from fedfare_aggregator.dispatch import Dispatcher
+from fedfare_aggregator.setbacks import AbandonedError, DivergedError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.randomness import generator
 from fedfare_core.secure import (
     AbortedError,

@@ -7,10 +7,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic.alias_generators import to_camel
-
 from fedfare_aggregator.books import Books
 from fedfare_aggregator.checkpoints import Checkpoint, Checkpoints
+from fedfare_aggregator.cohortless import refuse_cohort_fields
 from fedfare_aggregator.devices.desk import Desk
 from fedfare_aggregator.devices.opening import open_to_devices, with_last_refusals
 from fedfare_aggregator.dispatch import Dispatcher
@@ -22,18 +21,17 @@ from fedfare_aggregator.identity import IDENTITY_FILE, Identity
 from fedfare_aggregator.inheritance import Parent, inherit
 from fedfare_aggregator.privacy_ledger import LEDGER_FILE
 from fedfare_aggregator.private_mean import PrivateMean
-from fedfare_aggregator.private_start import check_guarantee, spent_so_far
+from fedfare_aggregator.private_start import open_private
 from fedfare_aggregator.progress import Progress
 from fedfare_aggregator.summary import summarise_model
 from fedfare_core import outputs
 from fedfare_core.algorithms import make_algorithm
 from fedfare_core.compression import plain_weights
-from fedfare_core.data import Dataset, Locator, cohort_size, summarise
+from fedfare_core.data import Dataset, Locator, Partition, cohort_size, summarise
 from fedfare_core.errors import InputError
-from fedfare_core.population import clients_of, partition_of, real_count
-from fedfare_core.spec import FLJob, Spec, job_yaml, with_defaults, with_sections
-from fedfare_core.spec.devices import RealDevices
-from fedfare_core.spec.simulation import ROUND_FIELDS, Simulation
+from fedfare_core.population import clients_of, partition_of
+from fedfare_core.spec import FLJob, Spec, job_yaml
+from fedfare_core.spec.simulation import Simulation
 from fedfare_core.store import Store
 from fedfare_core.tasks import Workers
 from fedfare_core.tensors import Tensors
@@ -60,11 +58,13 @@ def open_run(
     job: FLJob, inputs: Inputs, store: Store, workers: Workers, checkpoints: Checkpoints
 ) -> tuple[Federation, Checkpoint]:
     spec, dataset = job.spec, inputs.dataset
+    assert bool(inputs.desk) == bool(spec.real_devices), "real devices need a desk"
     algorithm, algorithm_digest = make_algorithm(spec, inputs.code_folder)
     if algorithm.is_asynchronous and spec.algorithm.factory:
-        _refuse_round_fields(job)
+        refuse_cohort_fields(job)
     trace, weights = _read_trace(spec, inputs.locator), _read_weights(spec, inputs.locator)
     partition, dispatcher = partition_of(spec, dataset), Dispatcher(store, workers)
+    cohort = cohort_size(clients_of(spec, dataset))
     info, first = dispatcher.describe(weights)
     contents = {
         "the data": dataset.info.fingerprint.encode(),
@@ -76,13 +76,8 @@ def open_run(
     identity = Identity.of(job, contents)
 
     is_same_job = identity.may_resume(store)
-    start, private = checkpoints.latest() if is_same_job else None, None
-    cohort = cohort_size(clients_of(spec, dataset))
-    if spec.is_differentially_private:
-        ledger = spent_so_far(spec, store if is_same_job else None, start, inputs.parent)
-        private = PrivateMean(spec, cohort, partition.count + real_count(spec), ledger, store)
-        if start is None:
-            check_guarantee(spec, dataset.info, private)
+    start = checkpoints.latest() if is_same_job else None
+    private = open_private(spec, dataset.info, store, start, inputs.parent, is_same_job=is_same_job)
     if start and spec.real_devices:
         start = with_last_refusals(start, store)
     if start is None and inputs.parent:
@@ -90,29 +85,17 @@ def open_run(
     dispatcher.frozen = start.tensors.part("frozen") if start else first.only(info.frozen)
     start = start or _beginning(dispatcher, first.only(info.trained + info.buffers), dataset)
 
+    uplink = Uplink(spec, info.trained)
     summary = summarise_model(spec, cohort, info, first)
     checkpoints.drop_others()
-    store.delete(outputs.RESULT_FILE, outputs.PARTITION_FILE, outputs.EXPORT_FILE)
-    if private:
-        store.put(LEDGER_FILE, private.ledger.to_json())
-    else:
-        store.delete(LEDGER_FILE)
-    store.put(IDENTITY_FILE, identity.to_json())
-    store.put(outputs.JOB_FILE, job_yaml(job).encode())
-    store.put(outputs.ENCODING_FILE, dataset.encoding)
-    store.put(outputs.MODEL_SUMMARY_FILE, summary.to_json())
-    if spec.algorithm.name != "centralized" and partition.count:
-        store.put(outputs.PARTITION_FILE, summarise(partition, dataset).to_json())
-    fleet = Fleet(spec.simulation or _ONE_MACHINE, spec.seed, partition.count, trace)
-    uplink = Uplink(spec, info.trained)
-    assert bool(inputs.desk) == bool(spec.real_devices), "real devices need a desk"
+    _write_first_files(store, job, identity, private, dataset, partition, summary)
     real = open_to_devices(job, dataset, info, inputs.desk) if inputs.desk else None
     federation = Federation(
         spec=spec,
         algorithm=algorithm,
         partition=partition,
         cohort=cohort - (real.places if real else 0),
-        fleet=fleet,
+        fleet=Fleet(spec.simulation or _ONE_MACHINE, spec.seed, partition.count, trace),
         info=info,
         summary=summary,
         dispatcher=dispatcher,
@@ -124,26 +107,27 @@ def open_run(
     return federation, start
 
 
-def _refuse_round_fields(job: FLJob) -> None:
-    """The spec's rules do this for built-in algorithms. A user's is known only once loaded."""
-    plain = job
-    if simulation := job.spec.simulation:
-        plain = with_sections(plain, simulation=Simulation(profile=simulation.profile))
-    if job.spec.real_devices:
-        plain = with_sections(plain, real_devices=RealDevices(count=job.spec.real_devices.count))
-    usual = with_defaults(plain).spec
-    fields = {"simulation": ROUND_FIELDS, "real_devices": ("min_reports", "selection_seconds")}
-    changed = [
-        f"{to_camel(name)}.{to_camel(field)}"
-        for name, own in fields.items()
-        for field in own
-        if (section := getattr(job.spec, name))
-        and getattr(section, field) != getattr(getattr(usual, name), field)
-    ]
-    if job.spec.privacy and job.spec.privacy.secure_aggregation != "none":
-        changed.append("privacy.secureAggregation")
-    if changed := changed + ["server.aggregate"] * (job.spec.server.aggregate != "mean"):
-        raise InputError(f"{changed[0]}: an asynchronous algorithm has no cohort. Remove it.")
+def _write_first_files(
+    store: Store,
+    job: FLJob,
+    identity: Identity,
+    private: PrivateMean | None,
+    dataset: Dataset,
+    partition: Partition,
+    summary: outputs.ModelSummary,
+) -> None:
+    """What is known before any round, in place of what an earlier start or end has left."""
+    store.delete(outputs.RESULT_FILE, outputs.PARTITION_FILE, outputs.EXPORT_FILE)
+    if private:
+        store.put(LEDGER_FILE, private.ledger.to_json())
+    else:
+        store.delete(LEDGER_FILE)
+    store.put(IDENTITY_FILE, identity.to_json())
+    store.put(outputs.JOB_FILE, job_yaml(job).encode())
+    store.put(outputs.ENCODING_FILE, dataset.encoding)
+    store.put(outputs.MODEL_SUMMARY_FILE, summary.to_json())
+    if job.spec.algorithm.name != "centralized" and partition.count:
+        store.put(outputs.PARTITION_FILE, summarise(partition, dataset).to_json())
 
 
 def _read_trace(spec: Spec, locator: Locator) -> Trace:

@@ -4,14 +4,34 @@ from fedfare_aggregator.checkpoints import Checkpoint
 from fedfare_aggregator.inheritance import Parent, last_checkpoint
 from fedfare_aggregator.privacy_ledger import LEDGER_FILE, Ledger
 from fedfare_aggregator.private_mean import PrivateMean
-from fedfare_core.data import DatasetInfo
+from fedfare_core.data import DatasetInfo, cohort_size
 from fedfare_core.errors import InputError
 from fedfare_core.privacy import accounting
 from fedfare_core.spec import Spec
 from fedfare_core.store import Store
 
 
-def spent_so_far(
+def open_private(
+    spec: Spec,
+    data: DatasetInfo,
+    store: Store,
+    start: Checkpoint | None,
+    parent: Parent | None,
+    *,
+    is_same_job: bool,
+) -> PrivateMean | None:
+    """None for a job without differential privacy."""
+    if not spec.is_differentially_private:
+        return None
+    assert spec.clients.count, "the job's defaults are filled in"
+    ledger = _spent_so_far(spec, store if is_same_job else None, start, parent)
+    private = PrivateMean(spec, cohort_size(spec.clients), spec.clients.count, ledger, store)
+    if start is None:
+        _check_guarantee(spec, data, private)
+    return private
+
+
+def _spent_so_far(
     spec: Spec, store: Store | None, start: Checkpoint | None, parent: Parent | None
 ) -> Ledger:
     """`store` is where this same job ran before. That counts even if no checkpoint is left."""
@@ -31,7 +51,7 @@ def spent_so_far(
     return inherited.model_copy(update={"last_round": played})
 
 
-def check_guarantee(spec: Spec, data: DatasetInfo, private: PrivateMean) -> None:
+def _check_guarantee(spec: Spec, data: DatasetInfo, private: PrivateMean) -> None:
     """For a job that has not begun."""
     if data.fitted:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedfare_aggregator.books import Tally
+from fedfare_aggregator.tally import Tally
 from fedfare_core.documents import Record
 from fedfare_core.spec.training import Stop
 from fedfare_core.tasks import Score

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from fedfare_aggregator.books import Tally
 from fedfare_aggregator.progress import Evaluation, Progress
+from fedfare_aggregator.tally import Tally
 from fedfare_core.compression.pruning import sparsity
 from fedfare_core.data import DatasetInfo
 from fedfare_core.outputs import ClientAccuracy, RoundRecord

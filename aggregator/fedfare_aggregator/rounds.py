@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedfare_aggregator.books import DivergedError, StalledError, Tally
 from fedfare_aggregator.checkpoints import Checkpoint
 from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.privacy_report import private_record
 from fedfare_aggregator.progress import Ending, Evaluation, stop_reason
 from fedfare_aggregator.records import divergence_advice, quorum_advice, round_record
 from fedfare_aggregator.server import RoundServer
+from fedfare_aggregator.setbacks import DivergedError, StalledError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.data import Dataset
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.tasks import Score

@@ -5,12 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from fedfare_aggregator.books import AbandonedError, Books, DivergedError, Tally
+from fedfare_aggregator.books import Books
 from fedfare_aggregator.cohort import Cohort
 from fedfare_aggregator.devices.waiting import PausedError
 from fedfare_aggregator.federation import Federation
 from fedfare_aggregator.flights import Flights
 from fedfare_aggregator.optimizers import server_step
+from fedfare_aggregator.setbacks import AbandonedError, DivergedError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.algorithms import Arrival, Received
 from fedfare_core.errors import InputError
 from fedfare_core.tensors import Tensors

@@ -3,10 +3,10 @@
 import random
 from dataclasses import dataclass, field
 
-from fedfare_aggregator.books import Tally
 from fedfare_aggregator.devices.desk import Desk
 from fedfare_aggregator.devices.errands import Errand, Outcome
 from fedfare_aggregator.devices.meter import Meter
+from fedfare_aggregator.tally import Tally
 from fedfare_core.outputs import DeviceCounts
 
 _TICK_SECONDS = 0.2

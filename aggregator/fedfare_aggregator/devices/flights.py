@@ -6,12 +6,14 @@ before a real one had answered.
 
 from dataclasses import dataclass, replace
 
-from fedfare_aggregator.books import Books, DivergedError, Tally
+from fedfare_aggregator.books import Books
 from fedfare_aggregator.devices.errands import Errand, Outcome, Served
 from fedfare_aggregator.devices.fleet import RealFleet
 from fedfare_aggregator.devices.updates import UpdateReader, devices_keep_state, score_of
 from fedfare_aggregator.downlink import Download
 from fedfare_aggregator.federation import Federation
+from fedfare_aggregator.setbacks import DivergedError
+from fedfare_aggregator.tally import Tally
 from fedfare_core.tensors import Tensors
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedfare_aggregator.books import StalledError
 from fedfare_aggregator.fleet.devices import DAY, Fleet
+from fedfare_aggregator.setbacks import StalledError
 from fedfare_core.randomness import distinct, generator
 from fedfare_core.tensors import Array
 

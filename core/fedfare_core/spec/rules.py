@@ -239,5 +239,5 @@ RULES = (
     *_ROUNDS,
     *_COMPRESSION,
     *PRIVACY_RULES,
-    *(Rule(*rule) for rule in DEVICE_RULES),
+    *DEVICE_RULES,
 )
