@@ -1,16 +1,20 @@
 """Compression and pruning in whole runs."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from fedfare_core.compression import load_export
 from fedfare_core.data import LocalLocator, prepare
 from tests.aggregator.plain import assert_same
 from tests.jobs import job
 from tests.training import train
+
+EXAMPLE = Path(__file__).parents[2] / "examples/compression/study.yaml"
 
 # The tensors of the test job's model, and of the plain loop's.
 TENSORS = [64 * 16, 16, 16 * 10, 10]
@@ -67,6 +71,17 @@ def test_training_uses_the_decoded_values(tmp_path, algorithm):
 
     for side in ("upload", "download"):
         assert 0 < 20 * error(side, 16) < error(side, 4)
+
+
+@pytest.mark.usefixtures("public_data")
+def test_8_bit_uploads_keep_the_accuracy_of_the_examples_first_rounds(tmp_path):
+    study = yaml.safe_load(EXAMPLE.read_bytes())["spec"]
+    spec = study["job"] | {"stop": {"rounds": 10}}
+    plain = train(tmp_path / "plain", **spec)
+    small = train(tmp_path / "small", compression={"upload": {"bits": 8}}, **spec)
+    assert plain.result.accuracy > 0.9
+    assert small.model_bytes != plain.model_bytes
+    assert small.result.accuracy == pytest.approx(plain.result.accuracy, abs=study["rope"])
 
 
 def test_co_op_rounds_the_change_and_not_the_weights(tmp_path):
