@@ -4,15 +4,15 @@ A line that ends in NEEDED says that what it names must be given.
 """
 
 import csv
-import dataclasses
 import inspect
 import json
 import re
 import tempfile
 from contextlib import closing
 from importlib import import_module
+from itertools import count
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Literal, Protocol, get_args, get_origin
 from unittest.mock import MagicMock
 
 import typer
@@ -20,7 +20,9 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from fedfare.cli.bill import formatted
-from fedfare.cli.main import COMMANDS
+from fedfare.cli.main import COMMANDS, _overview
+from fedfare.cluster.study_runner import STUDY_LABEL
+from fedfare.reproductions.catalogue import PAPERS
 from fedfare.reproductions.findings import Findings
 from fedfare.studies.spec import Range, StudyFile
 from fedfare_aggregator.devices import api as device_api
@@ -35,7 +37,9 @@ from fedfare_billing.prices import built_in_books
 from fedfare_billing.prices.catalogue import ITEMS
 from fedfare_billing.prices.schema import BookFile
 from fedfare_core import outputs
+from fedfare_core.cluster.names import COMPONENT_LABEL, JOB_NAME_LABEL, JOB_UID_LABEL
 from fedfare_core.data.encoding import Encoding
+from fedfare_core.devices.messages import STATUSES
 from fedfare_core.spec.data import NAMED_SETS
 from fedfare_core.studies.comparison import Comparison
 from fedfare_core.studies.report import StudyReport
@@ -48,6 +52,9 @@ ROOT = Path(__file__).parents[2]
 NEEDED = " is needed"
 
 MODULES = ("fedfare", "fedfare.algorithms", "fedfare.device", "fedfare.tokens")
+OPERATORS = ("__add__", "__sub__", "__neg__", "__mul__", "__rmul__", "__truediv__")
+# Only the dashboard's own pages ask for it.
+PRIVATE_ROUTES = ("/live.js",)
 INPUTS = (StudyFile, Range, BookFile)
 RESULTS = (
     *(outputs.Result, outputs.RoundRecord, outputs.ModelSummary, outputs.PartitionSummary),
@@ -113,10 +120,11 @@ def members(path, value):
         return
     if issubclass(value, BaseModel):
         yield from (f"{path}.{name}" for name in value.model_fields)
-    elif dataclasses.is_dataclass(value) or "__init__" in vars(value):
+    elif "__init__" in vars(value) and Protocol not in value.__bases__:
         yield from _arguments(path, value.__init__)
     own = [each for each in value.__mro__ if each.__module__.startswith("fedfare")]
     yield from (f"{path} is a {each.__name__}" for each in own[1:] if issubclass(each, Exception))
+    yield from (f"{path}.{name}" for name in OPERATORS if name in vars(value))
     for name in {name for each in own for name in (*vars(each), *inspect.get_annotations(each))}:
         if not name.startswith(("_", "model_config")):
             member = inspect.getattr_static(value, name, None)
@@ -143,6 +151,9 @@ def _python():
 
 
 def _commands():
+    yield from options("fedfare", typer.main.get_command(_overview()))
+    for paper in PAPERS:
+        yield from (f"fedfare reproduce {paper.name} --part {part.name}" for part in paper.parts)
     for name in COMMANDS:
         app = import_module(f"fedfare.cli.{name}").app
         yield from options(f"fedfare {name}", typer.main.get_command(app))
@@ -150,14 +161,20 @@ def _commands():
 
 def options(path, command):
     yield path
+    places = count(1)
     for parameter in command.params:
-        for option in (*parameter.opts, *parameter.secondary_opts):
+        flags = [*parameter.opts, *parameter.secondary_opts]
+        if not flags[0].startswith("-"):  # Nobody types an argument's name.
+            flags = [f"#{next(places)}"]
+        if parameter.envvar:
+            yield f"{path} {flags[0]} is also {parameter.envvar}"
+        for option in flags:
             yield f"{path} {option}"
             kind = parameter.type_descriptor.annotation
             choices = get_args(kind) if get_origin(kind) is Literal else ()
             yield from (f"{path} {option} may be {choice}" for choice in choices)
         if parameter.required:
-            yield f"{path} {parameter.opts[0]}{NEEDED}"
+            yield f"{path} {flags[0]}{NEEDED}"
     for name, inner in getattr(command, "commands", {}).items():
         yield from options(f"{path} {name}", inner)
 
@@ -171,10 +188,12 @@ def _routes():
         "billing": billing_api.make_app(unused, unused, unused),
         "dashboard": dashboard_app.make_app(unused, unused),
     }
+    yield from (f"devices refuse {reason} with {status}" for reason, status in STATUSES.items())
     for server, app in apps.items():
-        for route in app.routes:
+        routes = [route for route in app.routes if route.path not in PRIVATE_ROUTES]
+        for route in routes:
             yield from (f"{server} {method} {route.path}" for method in route.methods)
-        described = get_openapi(title=server, version="1", routes=app.routes)
+        described = get_openapi(title=server, version="1", routes=routes)
         for path, methods in described["paths"].items():
             for method, call in methods.items():
                 yield from _call(f"{server} {method.upper()} {path}", call, described)
@@ -200,6 +219,8 @@ def _fljob():
         yield from fields(f"{name} spec", parts["spec"])
         yield from fields(f"{name} status", parts["status"], is_input=False)
     yield from (f"data set {name}" for name in NAMED_SETS)
+    labels = (JOB_NAME_LABEL, JOB_UID_LABEL, COMPONENT_LABEL, STUDY_LABEL)
+    yield from (f"label {name}" for name in labels)
 
 
 def _files():

@@ -39,6 +39,21 @@ RUNS = {
 }
 JOBS = {name: manifest(name, **SMALL | spec) for name, spec in RUNS.items()}
 
+# One round past the first file of history/.
+LONG = manifest("long", **SMALL | {"stop": {"rounds": 251}, "evaluate": {"every": 251}})
+
+# With top-k and decay, a device has a state of its own.
+DEVICES = manifest(
+    "devices",
+    **SMALL
+    | {
+        "clients": {"count": 2, "perRound": 2},
+        "realDevices": {"count": 1, "checkInSeconds": 0.1},
+        "local": {"decay": 0.1},
+        "compression": {"upload": {"topK": 0.5}},
+    },
+)
+
 STUDY = manifest("study") | {
     "kind": "Study",
     "spec": {

@@ -73,3 +73,18 @@ def test_a_round_with_an_impossible_number(field, value, tmp_path):
     line = PARSERS["rounds.jsonl"].samples[0].splitlines()[0]
     spoilt = json.dumps(json.loads(line) | {field: value}).encode()
     refused("rounds.jsonl", line, spoilt, f"line 1, is damaged: {field}", tmp_path)
+
+
+def test_an_npz_whose_directory_points_before_its_start(tmp_path):
+    whole = PARSERS["npz"].samples[0]
+    refused("npz", whole[40:43], b"", "truncated, damaged or no .npz file", tmp_path)
+
+
+def test_an_endpoint_with_half_a_bracket(tmp_path):
+    refused("store_endpoint", b"s3.", b"s3].", "endpoint .* is wrong", tmp_path)
+
+
+@pytest.mark.parametrize("field", ["samplingRate", "noiseMultiplier", "rounds"])
+def test_privacy_that_was_spent_below_zero(field, tmp_path):
+    name = f'"{field}": '.encode()
+    refused("privacy.json", name, name + b"-", f"is damaged: spent: 0: {field}", tmp_path)

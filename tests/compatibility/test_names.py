@@ -3,6 +3,10 @@
 import pytest
 import typer
 
+import fedfare.tokens
+from fedfare.cli import init, validate
+from fedfare_core.devices import routes
+from tests.compatibility import names
 from tests.compatibility.names import broken_promises, fields, members, options, public_names
 from tests.compatibility.releases import NAMES_FILE, RELEASED_FILE, RELEASES
 from tests.compatibility.write import write_release
@@ -24,6 +28,10 @@ def test_each_kind_of_name_is_found(current):
     assert current >= {
         "python: fedfare.run(out) is in place 2",
         "python: fedfare.algorithms.Algorithm.upload(update)",
+        "python: fedfare.algorithms.Tensors.__mul__",
+        "command: fedfare --version",
+        "command: fedfare run #1 is needed",
+        "command: fedfare device --token is also FEDFARE_TOKEN",
         "command: fedfare token issue --device",
         "command: fedfare bill --format may be focus",
         "route: aggregator GET /rounds after",
@@ -38,6 +46,24 @@ def test_each_kind_of_name_is_found(current):
         "result: bill json lines[].unitPrice",
         "metric: fedfare_store_bytes by direction",
         "chart: values.billing.storage.size",
+    }
+
+
+def test_a_name_an_option_a_route_and_a_field_taken_from_the_product_are_noticed(monkeypatch):
+    definition = names.crd()
+    schema = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    del schema["properties"]["spec"]["properties"]["stop"]["properties"]["patience"]
+    monkeypatch.setattr(names, "crd", lambda: definition)
+    monkeypatch.setattr(fedfare.tokens, "__all__", ["issue"])
+    monkeypatch.setattr(validate, "app", init.app)
+    monkeypatch.setattr(routes, "PLAN", "/v1/scheme")
+
+    released = set((RELEASES[0] / NAMES_FILE).read_text("utf-8").splitlines())
+    assert set(broken_promises(released, public_names())) >= {
+        "gone: python: fedfare.tokens.revoke",
+        "gone: command: fedfare validate --set",
+        "gone: route: devices GET /v1/plan",
+        "gone: fljob: v1alpha1 spec.stop.patience",
     }
 
 
@@ -68,7 +94,7 @@ def test_a_new_field_is_needed_only_in_a_new_section():
 
 
 def test_a_renamed_option_is_noticed():
-    def names(flag):
+    def with_flag(flag):
         app = typer.Typer(add_completion=False)
 
         @app.command()
@@ -76,7 +102,7 @@ def test_a_renamed_option_is_noticed():
 
         return set(options("run", typer.main.get_command(app)))
 
-    assert broken_promises(names("--out"), names("--into")) == ["gone: run --out"]
+    assert broken_promises(with_flag("--out"), with_flag("--into")) == ["gone: run --out"]
 
 
 def test_a_released_set_is_never_written_again(tmp_path):

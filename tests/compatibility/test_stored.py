@@ -1,6 +1,7 @@
 """What each release stored opens whole, and its work goes on."""
 
 import json
+import re
 import shutil
 from contextlib import closing
 from decimal import Decimal
@@ -11,11 +12,14 @@ import yaml
 from fastapi.testclient import TestClient
 
 import fedfare
+import fedfare.tokens
 from fedfare.billing.folder import folder_statement
+from fedfare.cluster.study_runner import Ticket
 from fedfare.dashboard.folder import FolderSource
+from fedfare.device.memory import Memory
 from fedfare.forecasting import forecast_inputs
 from fedfare.studies.folder import Outcome, Plan, VariantRecord, read_runs
-from fedfare_aggregator.checkpoints import _Manifest
+from fedfare_aggregator.checkpoints import Checkpoints, _Manifest
 from fedfare_aggregator.identity import Identity
 from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.privacy_ledger import Ledger as PrivacyLedger
@@ -34,12 +38,14 @@ from fedfare_core.data.encoding import Encoding
 from fedfare_core.devices.tokens import Keyring
 from fedfare_core.spec import job_mapping, load_job
 from fedfare_core.store import FolderStore
+from fedfare_core.uplink import UNSENT
 from fedfare_dashboard.live.app import make_app
 from fedfare_dashboard.run_report import run_report
 from fedfare_operator.generate.crd import WholeStatus
 from fedfare_operator.job import Job
 from fedfare_worker.performer import Performer
 from tests.billing import sightings
+from tests.compatibility.names import ROOT
 from tests.compatibility.releases import RELEASES
 from tests.operator.conftest import with_crd  # noqa: F401 (a fixture)
 from tests.training import InProcess
@@ -58,7 +64,18 @@ READERS = {
     "variant.json": VariantRecord,
     "outcome.json": Outcome,
     "metering/*.json": Diary,
-    "keyring.json": Keyring,
+    "cluster.json": Ticket,
+    "keyrings/*.json": Keyring,
+}
+UNREAD = {
+    # Results, whose fields are among the public names
+    *("FleetForecast", "Comparison", "StudyReport", "Findings"),
+    # Only sent or held, the plan of devices too
+    *("RunStatus", "Usage", "Plan"),
+    # In the cache, which no two releases share
+    "DatasetInfo",
+    # Inside files that have tests of their own
+    *("RoundRecord", "PriceBook", "_Contents"),
 }
 RUNS = [run for release in RELEASES for run in sorted(release.glob("runs/*"))]
 
@@ -101,6 +118,15 @@ def dumped(record):
     return json.loads(record.model_dump_json())
 
 
+def test_every_kind_of_document_has_a_fixture():
+    sources = (file for package in ROOT.glob("*/fedfare*/") for file in package.rglob("*.py"))
+    texts = (file.read_text("utf-8") for file in sources)
+    kinds = {name for text in texts for name in re.findall(r"class (\w+)\(Document\)", text)}
+    assert "Ticket" in kinds
+    assert kinds - UNREAD - {kind.__name__ for kind in READERS.values()} == set()
+    assert [pattern for pattern in READERS if not any(RELEASES[-1].rglob(pattern))] == []
+
+
 @each_release
 def test_every_document_is_read_whole(release):
     for file in set(release.rglob("*.json")) - {release / "expected.json"}:
@@ -115,8 +141,8 @@ def test_every_document_is_read_whole(release):
         assert_whole(yaml.safe_load(file.read_bytes()), job_mapping(load_job(file)), str(file))
 
 
-def opened(job_file, folder):
-    job, base = load_job(job_file, {"stop.rounds": 6}), job_file.parent
+def opened(job_file, folder, rounds=6):
+    job, base = load_job(job_file, {"stop.rounds": rounds}), job_file.parent
     dataset = prepare(job.spec.data, job.spec.seed, LocalLocator(base))
     workers = InProcess(Performer(job, dataset, FolderStore(folder), base))
     return Run(job, Inputs(dataset, LocalLocator(base), base), FolderStore(folder), workers)
@@ -139,6 +165,17 @@ def test_a_run_goes_on_as_if_it_had_never_stopped(home, name, tmp_path):
     assert model.keys() == same.keys()
     for tensor in same:
         np.testing.assert_allclose(model[tensor], same[tensor], atol=1e-4)
+
+
+@each_release
+def test_a_long_run_keeps_its_history(home):
+    [segment] = [file.read_bytes() for file in home.glob("long/history/*")]
+    run = opened(home / "long.yaml", home / "long", rounds=252)
+    assert [record.round for record in run.rounds()] == [252]
+    run.finish()
+    written = (home / "long" / outputs.ROUNDS_FILE).read_bytes()
+    assert written.startswith(segment)
+    assert [json.loads(line)["round"] for line in written.splitlines()] == [*range(1, 253)]
 
 
 @each_release
@@ -170,10 +207,13 @@ def test_a_run_is_billed_forecast_and_shown(home, name):
 @each_release
 def test_a_study_goes_on_without_running_anything_again(home):
     outcomes = {file: file.read_bytes() for file in home.glob("study/**/outcome.json")}
+    columns = {file: _header(file) for file in home.glob("study/*.csv")}
     report = fedfare.study(home / "study.yaml", home / "study", workers=1, progress=False)
     assert [variant.name for variant in report.variants] == ["plain", "tuned"]
     assert [run.outcome.state for run in read_runs(home / "study")] == ["Complete"] * 2
     assert {file: file.read_bytes() for file in home.glob("study/**/outcome.json")} == outcomes
+    assert columns
+    assert {file: kept & _header(file) for file, kept in columns.items()} == columns
 
 
 @each_release
@@ -201,9 +241,19 @@ def test_a_price_book_has_its_prices(release, expected):
 
 
 @each_release
-def test_a_keyring_knows_its_tokens(release, expected):
-    keyring = Keyring.read(release / "keyring.json")
-    assert {token: keyring.holder(token) for token in expected["tokens"]} == expected["tokens"]
+def test_a_job_finds_its_keyring_and_knows_its_tokens(home, expected, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    assert fedfare.tokens.issue(home / "devices") == {1: expected["token"]}
+    [file] = home.rglob("keyrings/*.json")
+    assert Keyring.read(file).holder(expected["revokedToken"]) == "revoked"
+
+
+@each_release
+def test_a_device_has_the_state_that_its_jobs_checkpoint_names(home):
+    [task] = Checkpoints(FolderStore(home / "devices")).latest().books.counted.values()
+    state = Memory(FolderStore(home / "device")).recall(task)
+    assert state.steps == 3 * 10  # Three rounds of its 96 rows, in batches of 10.
+    assert state.tensors.part(f"{UNSENT}/train").keys() == {"1.weight", "1.bias"}
 
 
 @each_release
@@ -234,7 +284,11 @@ def test_the_files_are_small_and_name_no_machine(release):
     files = [file for file in release.rglob("*") if file.is_file()]
     for file in files:
         assert not any(top in file.read_bytes() for top in (b"/tmp/", b"/home/", b"/var/")), file
-    assert sum(file.stat().st_size for file in files) < 400_000
+    assert sum(file.stat().st_size for file in files) < 500_000
+
+
+def _header(table):
+    return set(table.read_text("utf-8").splitlines()[0].split(","))
 
 
 def _yaml(file):

@@ -5,16 +5,23 @@ Sets of other versions are never touched, and neither is this one's once it is r
 
 import argparse
 import json
+import os
 import shutil
 import sqlite3
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import yaml
 
 import fedfare
+from fedfare.cluster.study_runner import Ticket
+from fedfare.device import Device
+from fedfare.local.keyrings import keyring_file
+from fedfare.studies.folder import TICKET_FILE
 from fedfare_billing.ledger import Ledger
 from fedfare_billing.periods import HOUR, Span
 from fedfare_billing.prices import load_book
@@ -43,7 +50,7 @@ def write_release(folder, *, is_final=False):
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         expected = {}
-        for write in (_runs, _study, _ledger, _cluster_job, _keyring):
+        for write in (_runs, _long_run, _devices, _study, _ledger, _cluster_job):
             expected |= write(scratch) or {}
         (scratch / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
         (scratch / NAMES_FILE).write_text("".join(f"{n}\n" for n in sorted(public_names())))
@@ -64,10 +71,34 @@ def _runs(home):
     return {"exported": {name: array.tolist() for name, array in exported.items()}}
 
 
+def _long_run(home):
+    fedfare.run(_saved(samples.LONG, home / "long.yaml"), home / "long", workers=1)
+    (home / "long" / ROUNDS_FILE).unlink()  # It is large, and a resume writes it again.
+
+
+def _devices(home):
+    """A job with a real device, the device's own folder, and the job's keyring."""
+    job, out = _saved(samples.DEVICES, home / "devices.yaml"), home / "devices"
+    first = Keyring(key="0123456789abcdef" * 4)
+    keyring, joined = first.revoking([1]), []
+
+    def join(url):
+        device = Device(
+            url, keyring.token(1), home / "rows.csv", out=home / "device", retry_seconds=5
+        )
+        joined.append(pool.submit(device.run))
+
+    out.mkdir()
+    with patch.dict(os.environ, XDG_STATE_HOME=str(home / "state")), ThreadPoolExecutor() as pool:
+        keyring_file(out, "devices", lambda _: keyring)
+        fedfare.run(job, out, workers=1, listen="127.0.0.1:0", on_serving=join)
+    assert joined[0].result().updates == 3
+    return {"token": keyring.token(1), "revokedToken": first.token(1)}
+
+
 def _study(home):
     fedfare.study(_saved(samples.STUDY, home / "study.yaml"), home / "study", progress=False)
-    for table in (home / "study").glob("*.csv"):
-        table.unlink()
+    (home / TICKET_FILE).write_bytes(Ticket(namespace="vision", name="study-plain-1").to_json())
 
 
 def _ledger(home):
@@ -99,13 +130,6 @@ def _cluster_job(home):
     next(home.glob("metering/*")).rename(home / "metering" / "diary.json")
     dataset = prepare(job.spec.data, job.spec.seed, LocalLocator(home))
     return {"declaredData": dataset.info.fingerprint}
-
-
-def _keyring(home):
-    first = Keyring(key="0123456789abcdef" * 4)
-    keyring = first.revoking([2])
-    (home / "keyring.json").write_bytes(keyring.to_json())
-    return {"tokens": {keyring.token(1): 1, keyring.token(2): 2, first.token(2): "revoked"}}
 
 
 def _saved(manifest, file):

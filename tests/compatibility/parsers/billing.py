@@ -1,16 +1,22 @@
-"""Price books, AWS's offer files and the store's audit events."""
+"""Price books, AWS's offer files, and what the meters read."""
 
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 from fedfare_billing.ledger import Ledger
+from fedfare_billing.meters import diaries
+from fedfare_billing.meters.storage import bytes_by_owner
+from fedfare_billing.periods import Span
 from fedfare_billing.prices import load_book
 from fedfare_billing.prices.book_file import write_book
 from fedfare_billing.prices.importer import Wanted, import_offers
+from fedfare_core.cluster.credentials import owner_of, user_name
+from fedfare_core.cluster.diary import Diary
 from tests.billing import offers, sightings
 from tests.compatibility import samples
-from tests.compatibility.parsers.registry import parser, saved
+from tests.compatibility.parsers.registry import parser, saved, typed
+from tests.compatibility.releases import RELEASES
 
 
 @parser(samples.PRICE_BOOK, tries=200)
@@ -49,3 +55,22 @@ def audit_event(content, folder):
     with closing(Ledger(folder / "ledger.sqlite", sightings.terms(), sightings.T0)) as ledger:
         sightings.record_events(ledger, content)
         sightings.bill(ledger)
+
+
+@parser((RELEASES[-1] / "metering/diary.json").read_bytes())
+def diary(content, _):
+    kept = [Diary.from_json(content, "the diary")] * 2
+    diaries.training(kept).model_dump_json()
+    diaries.repeated_spans(kept)
+    diaries.uncounted_spans(kept, Span(sightings.T0, sightings.T0 + 60))
+
+
+@parser("vision/jobs/a.b/uid-1/model.safetensors", "vision/data/rows.csv", error=())
+def store_key(content, _):
+    assert bytes_by_owner([(typed(content), 7)]).total() == 7
+
+
+@parser("job_vision_a.b_uid-1", "devices_of_job_vision_a_uid-1", "author_vision", error=())
+def store_user(content, _):
+    owner = owner_of(typed(content))
+    assert owner is None or user_name(owner) == typed(content)

@@ -5,6 +5,7 @@ import io
 import struct
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from fedfare_core.data.sources.reading import Files
 from fedfare_core.spec.data import Data
 from fedfare_core.studies.comparison import compare
 from tests.compatibility import samples
-from tests.compatibility.parsers.registry import parser, saved
+from tests.compatibility.parsers.registry import parser, saved, typed
 
 ROWS = "".join(samples.ROWS.splitlines(keepends=True)[:13])
 DIALECT = 'age;"note";label\r\n' + "".join(f'{n},5;"a;b {n % 2}";{n % 2}\r\n' for n in range(12))
@@ -32,7 +33,7 @@ def built(folder, **fields):
         build(Files.find(data, LocalLocator(folder)).read(Path(scratch)), data, 0, Path(scratch))
 
 
-@parser(ROWS, DIALECT, ROWS.replace(",", "\t").encode("utf-16"), tries=150)
+@parser(ROWS, DIALECT, f"sep=;\n{DIALECT}", ROWS.replace(",", "\t").encode("utf-16"), tries=150)
 def table(content, folder):
     built(folder, source=saved(folder, "rows.csv", content).name, label="label")
 
@@ -41,6 +42,18 @@ def table(content, folder):
 def regression_table(content, folder):
     saved(folder, "rows.csv", content)
     built(folder, source="rows.csv", label="label", task="regression")
+
+
+@parser(ROWS, tries=60)
+def table_with_a_schema(content, folder):
+    saved(folder, "rows.csv", content)
+    built(folder, **samples.TABLE)
+
+
+@parser(ROWS, tries=40)
+def hashed_table(content, folder):
+    saved(folder, "rows.csv", content)
+    built(folder, source="rows.csv", label="label", hashing={"columns": ["colour"], "features": 8})
 
 
 IMAGES = struct.pack(">HBB3I", 0, 8, 3, 10, 2, 2) + bytes(range(40))
@@ -68,6 +81,18 @@ def npz_member(content, folder):
     built(folder, source="rows.npz")
 
 
+def _archive(file):
+    with zipfile.ZipFile(file, "w") as archive:  # Unlike np.savez, with no time in it.
+        for name, array in {"x": np.ones((10, 2)), "y": np.arange(10) % 2}.items():
+            member = written(partial(np.save, arr=array))
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member, zipfile.ZIP_DEFLATED)
+
+
+@parser(written(_archive), tries=100)
+def npz(content, folder):
+    built(folder, source=saved(folder, "rows.npz", content).name)
+
+
 @parser('client\n"a"\nb,\n\nc\n', tries=100)
 def client_ids(content, folder):
     read_client_ids(saved(folder, "ids.txt", content), 3, "rows.npz")
@@ -83,6 +108,12 @@ def trace(content, folder):
 )
 def score_table(content, folder):
     compare(saved(folder, "scores.csv", content), 2, None, lower_is_better=False).to_json()
+
+
+@parser("0.01", "± 1,5 %", "1e-2 points", tries=60)
+def rope(content, folder):
+    file = saved(folder, "scores.csv", b"a,b\n0.9,0.8\n0.91,0.85\n")
+    assert compare(file, 1, typed(content), lower_is_better=False).rope >= 0
 
 
 def _png(shade):

@@ -1,4 +1,4 @@
-"""The files of a run folder, and the addresses of the dashboard's pages."""
+"""The files of runs, studies and devices, and the addresses of the dashboard's pages."""
 
 import shutil
 from functools import cache
@@ -8,25 +8,88 @@ from fastapi.testclient import TestClient
 from fedfare.billing.folder import folder_statement
 from fedfare.cli.bill import formatted
 from fedfare.dashboard.folder import FolderSource
+from fedfare.device.memory import Memory
+from fedfare.studies.folder import read_runs
+from fedfare_aggregator.checkpoints import Checkpoints
+from fedfare_aggregator.identity import Identity
+from fedfare_aggregator.privacy_ledger import Ledger
+from fedfare_core.devices.tokens import Keyring
 from fedfare_core.errors import InputError
+from fedfare_core.privacy import accounting
+from fedfare_core.spec import load_job
+from fedfare_core.store import FolderStore
 from fedfare_dashboard.live.app import make_app
+from fedfare_dashboard.run_report import run_report
 from tests.compatibility.parsers.registry import PARSERS, Parser, parser
 from tests.compatibility.releases import RELEASES
 
 RUNS = RELEASES[-1] / "runs"
 
 
-def _billed_with(name):
-    def read(content, folder):
-        if not (folder / "run").exists():
-            shutil.copytree(RUNS / "plain", folder / "run")
-        (folder / "run" / name).write_bytes(content)
-        formatted(folder_statement(folder / "run"), "json")
+def stored(home, *patterns, tries=60):
+    """Registers a reader of a folder of the fixtures, for each of these files in it."""
 
-    return Parser(read, ((RUNS / "plain" / name).read_bytes(),), 60, InputError)
+    def parser_of(file, read):
+        def read_with(content, folder):
+            if not (copy := folder / "copy").exists():
+                shutil.copytree(RELEASES[-1] / home, copy)
+            (copy / file.relative_to(RELEASES[-1] / home)).write_bytes(content)
+            read(copy)
+
+        return Parser(read_with, (file.read_bytes(),), tries, InputError)
+
+    def register(read):
+        for pattern in patterns:
+            PARSERS[pattern] = parser_of(max((RELEASES[-1] / home).glob(pattern)), read)
+
+    return register
 
 
-PARSERS.update({name: _billed_with(name) for name in ("bill.json", "usage.json", "rounds.jsonl")})
+@stored("runs/plain", "bill.json", "usage.json", "rounds.jsonl")
+def _bill(folder):
+    formatted(folder_statement(folder), "json")
+
+
+@stored("runs/private", "result.json", "partition.json", tries=30)
+def _report(folder):
+    run_report(FolderStore(folder), folder)
+
+
+@stored("runs/private", "run.json")
+def _identity(folder):
+    Identity.of(load_job(folder / "job.yaml"), {}).differences(Identity.stored(FolderStore(folder)))
+
+
+@stored("runs/private", "privacy.json", tries=40)
+def _privacy(folder):
+    assert accounting.epsilon(Ledger.stored(FolderStore(folder)).spent, 1e-5) >= 0
+
+
+@stored("runs/flights", "checkpoints/*.json", ".work/*")
+def _checkpoint(folder):
+    assert Checkpoints(FolderStore(folder)).latest().progress.round in (0, 3)
+
+
+@stored("study", "plan.json", "runs/*/variant.json", "runs/*/*/outcome.json")
+def _study(folder):
+    read_runs(folder)
+
+
+@stored("state/fedfare", "keyrings/*.json")
+def _keyring(folder):
+    keyring = Keyring.read(next(folder.glob("keyrings/*.json")))
+    assert keyring.holder(keyring.token(1)) == 1
+
+
+@stored("device", "state/*")
+def _device_state(folder):
+    assert Memory(FolderStore(folder)).recall(_last_task())
+
+
+@cache
+def _last_task():
+    [task] = Checkpoints(FolderStore(RELEASES[-1] / "devices")).latest().books.counted.values()
+    return task
 
 
 @cache

@@ -1,13 +1,18 @@
-"""Manifests, options and tokens."""
+"""Manifests, options, addresses and tokens."""
 
 from functools import cache
 
 import yaml
 
+from fedfare.cli.forecast import _server_option
 from fedfare.cli.token import _numbers
+from fedfare.cluster.options import job_name
+from fedfare.device.allowed import AllowedCode
+from fedfare.device.transport import origin, server_address
 from fedfare.local.listening import address_of
-from fedfare.studies.reading import load_study
+from fedfare.studies.reading import load_study, parse_study
 from fedfare_billing.forecast import Inputs
+from fedfare_billing.forecast.answers import forecast
 from fedfare_billing.forecast.options import parse_vary
 from fedfare_billing.periods import read_window
 from fedfare_billing.reports.grouping import grouping, read_selector
@@ -15,10 +20,13 @@ from fedfare_core import quantities
 from fedfare_core.devices.tokens import Keyring
 from fedfare_core.spec import job_yaml, load_job, parse_job, with_defaults
 from fedfare_core.spec.overrides import parse_overrides
+from fedfare_core.store.fetch import aws_settings, split_address
+from fedfare_core.store.s3 import connect
 from tests import jobs, studies
 from tests.compatibility import samples
 from tests.compatibility.parsers.registry import parser, saved, typed
 
+KEYS = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
 ANCHORS = """\
 apiVersion: fedfare.dev/v1alpha1
 kind: FLJob
@@ -106,3 +114,46 @@ KEYRING = Keyring(key="ab" * 32)
 def token(content, _):
     is_its_own = content.decode("latin-1") == KEYRING.token(12)
     assert KEYRING.holder(content.decode("latin-1")) == (12 if is_its_own else "unauthorized")
+
+
+@parser("repeats=3", "job.stop.rounds=5", "variants.tuned.search={local.epochs: [1, 2]}", tries=80)
+def study_overrides(content, _):
+    studies.checked_cells(parse_study(samples.STUDY, parse_overrides([typed(content)])))
+
+
+@parser("portal.count=2", "portal.type=m5.xlarge", "portal.days=2.5", tries=150)
+def servers_option(content, _):
+    forecast(Inputs.of(dict([_server_option(typed(content))])))
+
+
+@parser("flj/hello", "fljobs.fedfare.dev/a.b")
+def job_reference(content, _):
+    assert "/" not in job_name(typed(content))
+
+
+@parser("https://fl.example.org/jobs/a/", "http://[::1]:8470")
+def server_option(content, _):
+    assert origin(server_address(typed(content))).startswith("http")
+
+
+@parser("models.nets:build", "FOLDER/net.py:build")
+def allow_option(content, folder):
+    saved(folder, "net.py", b"")
+    AllowedCode([typed(content).replace("FOLDER", str(folder))])
+
+
+@parser("s3://bucket/data/rows.csv")
+def store_address(content, _):
+    assert all(split_address(typed(content)))
+
+
+@parser("https://s3.example.org", "http://[::1]:9000/")
+def store_endpoint(content, _):
+    """A client is made, and sends nothing."""
+    connect(aws_settings("bucket", {"AWS_ENDPOINT_URL": typed(content)} | KEYS))
+
+
+@parser("[default]\naws_access_key_id = 'a' ; mine\naws_secret_access_key = b\n\n[other]\n")
+def credentials_file(content, folder):
+    file = saved(folder, "credentials", content)
+    aws_settings("bucket", {"AWS_SHARED_CREDENTIALS_FILE": str(file)})
