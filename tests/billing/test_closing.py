@@ -64,6 +64,20 @@ def test_a_store_that_reports_nothing_delays_the_bill_and_then_is_a_gap(tmp_path
     assert "Check its audit webhook" in _saved(minio, job)["gaps"][0]
 
 
+@pytest.mark.parametrize(("first_event_after", "gaps"), [(0, 0), (299, 1)], ids=["queued", "lost"])
+def test_a_silence_stays_a_gap_unless_its_own_events_arrive(
+    tmp_path, minio, first_event_after, gaps
+):
+    closing = Closing(tmp_path, minio, "store")
+    asked = closing.now
+    for seconds in (0, 121, 179):
+        closing.step(seconds)
+    first = seen.event(user="root", at=asked + first_event_after)
+    seen.record_events(closing.ledger, first, now=closing.now)
+    closing.step(2)
+    assert len(seen.bill(closing.ledger).gaps) == gaps
+
+
 def test_a_bill_waits_for_the_last_pod_and_the_last_request(tmp_path, minio, job):
     closing = Closing(tmp_path, minio, "store")
     closing.ended(job)

@@ -4,15 +4,12 @@ from fedfare_billing.controller.job_files import JobFiles
 from fedfare_billing.controller.settings import Settings
 from fedfare_billing.controller.watchers import Clock
 from fedfare_billing.ledger import Ledger
-from fedfare_billing.ledger.requests import SILENCE
+from fedfare_billing.ledger.requests import PATIENCE_SECONDS, SILENCE
 from fedfare_billing.meters import diaries
 from fedfare_billing.meters.storage import bytes_by_owner
 from fedfare_billing.periods import Span
 from fedfare_billing.usage import Account
 from fedfare_core.store.s3 import S3Store
-
-PATIENCE_SECONDS = 120
-"""How long the store may take to report a request."""
 
 _DAMAGED = "A report from the job's aggregator could not be read."
 _UNREPORTED = "The job counts its own requests, and a pod that was lost had not reported all."

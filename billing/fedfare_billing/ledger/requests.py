@@ -14,6 +14,9 @@ from fedfare_core.cluster.names import JobKey
 REMEMBERED_SECONDS = 7 * DAY
 """How far behind the newest event a repeat is still recognised."""
 
+PATIENCE_SECONDS = 120
+"""How long the store may take to report a request, before its silence is a gap."""
+
 SILENCE = "The store reported no requests. Check its audit webhook."
 _UNREADABLE = "Audit events could not be read, and their requests are missing."
 _TOO_OLD = "Audit events came too late to tell whether they were repeats, and were set aside."
@@ -46,10 +49,11 @@ def record_batch(db: Connection, batch: Batch, now: int) -> None:
     if first_seen:
         # One event from a wrong clock must not put every later one behind the horizon.
         advance_clock(db, "requests", min(now, max(each.time for each in batch.requests)))
-        # Events from within a silence show that the store had queued them.
+        # Events from early in a silence show that the store had queued them. One from its last
+        # moments shows nothing: the gap grows until the first new event arrives.
         db.execute(
-            "DELETE FROM gaps WHERE account = ? AND cause = ? AND ? BETWEEN start AND end",
-            (ANY_ACCOUNT, SILENCE, min(first_seen.values())),
+            "DELETE FROM gaps WHERE account = ? AND cause = ? AND ? BETWEEN start AND end - ?",
+            (ANY_ACCOUNT, SILENCE, min(first_seen.values()), PATIENCE_SECONDS // 2),
         )
 
 
