@@ -10,6 +10,9 @@ from fedfare_core.documents import Document
 
 USAGE_FILE = "usage.json"
 
+# How three of a local bill's notes begin. Every note but COUNTED is about a gap.
+KILLED, UNENDED, COUNTED = "A run was killed", "The run had not ended", "The run counted"
+
 _PRICES = ("fargate-vcpu-hour", "fargate-gb-hour", "s3-put-1000", "s3-get-1000")
 _EGRESS = "egress-gb"
 
@@ -52,7 +55,7 @@ def resumed(usage: LocalUsage) -> LocalUsage:
     if not usage.open:
         return usage
     gap = (
-        f"A run was killed. What it used after its last measurement, at {_when(usage)}, "
+        f"{KILLED}. What it used after its last measurement, at {_when(usage)}, "
         "is missing from this bill."
     )
     return usage.model_copy(update={"open": False, "gaps": (*usage.gaps, gap)})
@@ -74,12 +77,12 @@ def local_bill(usage: LocalUsage, book: PriceBook) -> Bill:
         else:
             notes.append(f"Egress is not priced: the price book {book.name} has no {_EGRESS}.")
         notes.append(
-            f"The run counted {sent:,} bytes to devices, without TLS and TCP. The "
+            f"{COUNTED} {sent:,} bytes to devices, without TLS and TCP. The "
             f"{usage.device_bytes_in:,} bytes from them are free."
         )
     if usage.open:
         notes.append(
-            f"The run had not ended at {_when(usage)}: it is still going, or was killed. "
+            f"{UNENDED} at {_when(usage)}: it is still going, or was killed. "
             "What it used after that is missing from this bill."
         )
     return Bill.of(book.used, lines, notes)

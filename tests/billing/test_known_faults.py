@@ -1,5 +1,6 @@
 """Faults that other cost tools shipped. test_controller.py has those that need real servers."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -9,6 +10,7 @@ from fedfare_billing.ledger import Ledger
 from fedfare_billing.money import total
 from fedfare_billing.periods import HOUR, month_of, utc
 from fedfare_billing.prices import load_book
+from fedfare_billing.usage import PLATFORM
 from tests.billing import sightings as seen
 from tests.billing.sightings import JOB, OTHER, T0, bill, pod, quantity, record_pods
 
@@ -82,6 +84,15 @@ def test_the_grand_total_is_the_same_however_the_shared_cost_is_shared(ledger):
             assert ("(shared)" in [name for name, _, _ in made.groups]) != spread
     parts = [bill(ledger, namespace=key.namespace, spread_shared=True) for key in (JOB, OTHER)]
     assert total(part.total for part in parts) == apart.total
+
+
+@pytest.mark.parametrize(("budget", "notes"), [("0.04", ["$0.0094 over"]), ("0.05", [])])
+def test_a_share_of_the_platform_is_not_held_against_a_budget(ledger, budget, notes):
+    seen.record_job(ledger, budget=budget)
+    record_pods(ledger, pod(end=T0 + HOUR), pod(PLATFORM, end=T0 + HOUR))
+    made = bill(ledger, job=JOB.uid, spread_shared=True)
+    assert made.total == 2 * Decimal("0.04937")
+    assert re.findall(r"\S+ over", " ".join(made.notes)) == notes
 
 
 def test_two_meters_and_a_batch_sent_twice_change_nothing(ledger, tmp_path):

@@ -84,7 +84,30 @@ def test_repricing_a_folder_is_for_one_report(folder):
     repriced = json.loads(bill(folder, "--reprice", "ap-south-1", "--json"))
     assert Decimal(repriced["total"]) == 2 * Decimal("0.04256") + Decimal("0.009")
     assert repriced["prices"]["book"] == "ap-south-1"
+    assert "repriced" in repriced["notes"][0]
     assert Decimal(json.loads(bill(folder, "--json"))["total"]) == TOTAL
+
+
+def test_a_folders_traffic_with_devices_is_egress_and_no_gap(folder):
+    usage = LocalUsage(device_bytes_out=2**30, gaps=("Something was missed.",))
+    (folder / "bill.json").write_bytes(local_bill(usage, load_book()).to_json())
+    printed = json.loads(bill(folder, "--json"))
+    assert (printed["lines"][-1]["kind"], printed["lines"][-1]["cost"]) == ("Egress", "0.09")
+    assert printed["gaps"] == ["Something was missed."]
+    assert "counted 1,073,741,824 bytes" in printed["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("more", "by", "group"),
+    [
+        ("", "namespace", "local"),
+        (", namespace: lab", "job", "lab/hello"),
+        (", labels: {team: vision}", "label:team", "vision"),
+    ],
+)
+def test_a_folder_is_grouped_by_its_manifest(folder, more, by, group):
+    (folder / "job.yaml").write_text(f"metadata: {{name: hello{more}}}")
+    assert json.loads(bill(folder, "--by", by, "--json"))["groups"][0]["name"] == group
 
 
 def test_a_fetched_final_bill_reads_back_as_it_was_written(ledger, tmp_path):

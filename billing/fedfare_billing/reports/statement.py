@@ -18,6 +18,8 @@ from fedfare_billing.reports.shared import spread
 from fedfare_billing.reports.tariff import Kind
 from fedfare_billing.usage import FARGATE, Account, Gap, Terms, Usage
 
+REPRICED = "This report is repriced: it is not the bill as it was made."
+
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 _COUNTED_BY = {
     "store": "Requests were counted by the store, through its audit webhook.",
@@ -154,7 +156,8 @@ def _job_notes(job: Account, lines: Sequence[Charge]) -> Iterable[str]:
         yield "The bill is open: the job has not ended, or its last usage is still coming in."
     else:
         yield f"The bill closed at {utc(job.closed)}. Storage goes on until its files are removed."
-    if (over := over_budget(job, total(line.cost for line in lines))) is not None:
+    own = total(line.cost for line in lines if line.kind != "Shared")
+    if (over := over_budget(job, own)) is not None:
         yield f"The cost is {dollars(over)} over the budget of ${job.budget}."
 
 

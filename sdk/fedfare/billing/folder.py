@@ -5,18 +5,19 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import AwareDatetime
 
 from fedfare_billing.bill import Bill, Line, PricesUsed
-from fedfare_billing.local_usage import USAGE_FILE, LocalUsage, local_bill
+from fedfare_billing.local_usage import COUNTED, USAGE_FILE, LocalUsage, local_bill
 from fedfare_billing.money import Amount, times, total
 from fedfare_billing.periods import ALWAYS, Span
 from fedfare_billing.prices import PriceBook, built_in_books, load_book
 from fedfare_billing.reports.as_json import GAP_NOTE
 from fedfare_billing.reports.charges import Charge
 from fedfare_billing.reports.progress import Progress, Reached, progress
-from fedfare_billing.reports.statement import Statement
+from fedfare_billing.reports.statement import REPRICED, Statement
 from fedfare_billing.reports.tariff import Kind
 from fedfare_billing.usage import Account, Terms, Training
 from fedfare_core import outputs
@@ -25,8 +26,17 @@ from fedfare_core.errors import InputError
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.spec.yaml_text import read_yaml
 
-_KINDS: dict[str, Kind] = {"vCPU-hour": "CPU", "GB-hour": "Memory", "GPU-hour": "GPU"}
+LOCAL_NAMESPACE = "local"
+"""That of a run whose manifest names none."""
+
+_KINDS_BY_UNIT: dict[str, Kind] = {"vCPU-hour": "CPU", "GB-hour": "Memory", "GB": "Egress"}
 _LOCAL = "This is the CPU time and memory that the run used on one machine, priced as Fargate."
+
+
+class Whose(NamedTuple):
+    namespace: str
+    name: str
+    labels: dict[str, str]
 
 
 class _SavedLine(Line):
@@ -57,7 +67,7 @@ def folder_statement(
     book: PriceBook | None = None,
     *,
     records: Sequence[RoundRecord] | None = None,
-    name_and_labels: tuple[str, dict[str, str]] | None = None,
+    whose: Whose | None = None,
 ) -> Statement:
     """With a `book`, the folder's usage is priced anew. Its files are left as they are.
 
@@ -83,12 +93,11 @@ def folder_statement(
     start = _seconds(usage.started_at if usage else None, saved_at)
     life = Span(start, max(start + 1, _seconds(usage.measured_at if usage else None, saved_at)))
     terms = Terms(book=book or _named_book(bill.prices))
-    name, labels = name_and_labels or _name_and_labels(folder)
+    namespace, name, labels = whose or _whose(folder)
     key = next(((it.namespace, it.job, it.job_uid) for it in bill.lines if it.job), None)
-    job = Account(1, *(key or ("local", name, "")), labels, start)
-    # Every note of a local bill is about a gap.
-    gaps = bill.notes if usage else bill.gaps
-    notes = [_LOCAL] if usage else [each for each in bill.notes if not each.startswith(GAP_NOTE)]
+    job = Account(1, *(key or (namespace, name, "")), labels, start)
+    notes, gaps = _notes_and_gaps(bill, is_local=usage is not None)
+    notes = [REPRICED, *notes] if book else notes
     charges = [_charge(line, job, terms, life) for line in bill.lines]
     made = Statement(bill.title or name, ALWAYS, charges, [terms], notes, gaps)
     if bill.rounds and bill.cost_per_round is not None:
@@ -130,22 +139,29 @@ def _named_book(used: PricesUsed) -> PriceBook:
     return (like or load_book()).model_copy(update=known | ({} if like else {"region": ""}))
 
 
-def _name_and_labels(folder: Path) -> tuple[str, dict[str, str]]:
+def _whose(folder: Path) -> Whose:
     file = folder / outputs.JOB_FILE
     documents = read_yaml(file) if file.is_file() else []
     match documents[0].value if documents else None:
-        case {"metadata": {"name": str(name), "labels": dict(labels)}}:
-            return name, {str(key): str(value) for key, value in labels.items()}
-        case {"metadata": {"name": str(name)}}:
-            return name, {}
-    return folder.resolve().name, {}
+        case {"metadata": {"name": str(name), **rest}}:
+            labels = given if isinstance(given := rest.get("labels"), dict) else {}
+            namespace = str(rest.get("namespace") or LOCAL_NAMESPACE)
+            return Whose(namespace, name, {str(key): str(value) for key, value in labels.items()})
+    return Whose(LOCAL_NAMESPACE, folder.resolve().name, {})
+
+
+def _notes_and_gaps(bill: _SavedBill, *, is_local: bool) -> tuple[list[str], list[str]]:
+    if not is_local:
+        return [each for each in bill.notes if not each.startswith(GAP_NOTE)], bill.gaps
+    counted = [each for each in bill.notes if each.startswith(COUNTED)]
+    return [_LOCAL, *counted], [each for each in bill.notes if each not in counted]
 
 
 def _charge(line: _SavedLine, job: Account, terms: Terms, life: Span) -> Charge:
     return Charge(
         account=job,
         terms=terms,
-        kind=line.kind or _KINDS.get(line.unit, "Requests"),
+        kind=line.kind or _KINDS_BY_UNIT.get(line.unit, "Requests"),
         item=line.item.removesuffix(f" ({line.pod})"),
         start=_seconds(line.start, life.start),
         end=_seconds(line.end, life.end),

@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from fedfare.billing.cluster import find_billing
 from fedfare_billing.periods import Span
 from fedfare_billing.prices import PriceBook
-from fedfare_billing.reports.statement import Choice, Statement, statement
+from fedfare_billing.reports.statement import REPRICED, Choice, Statement, statement
 from fedfare_billing.usage import Usage
 from fedfare_core.cluster.kube import Kube
 from fedfare_core.errors import InputError
-
-_REPRICED = "This report is repriced: it is not the bill as it was made."
 
 
 @dataclass(frozen=True)
@@ -63,4 +61,4 @@ def answer(usage: Usage, question: Question) -> Statement:
     # A budget was held against the prices of its time.
     accounts = [account._replace(budget=None) for account in usage.accounts]
     made = statement(usage.model_copy(update={"terms": terms, "accounts": accounts}), choice, by)
-    return replace(made, notes=[_REPRICED, *made.notes])
+    return replace(made, notes=[REPRICED, *made.notes])

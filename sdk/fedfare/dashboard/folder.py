@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedfare.billing.folder import folder_statement
+from fedfare.billing.folder import LOCAL_NAMESPACE, Whose, folder_statement
 from fedfare.dashboard.folder_files import FolderFiles, find_runs
-from fedfare_billing.local_usage import USAGE_FILE, LocalUsage
+from fedfare_billing.local_usage import KILLED, UNENDED, USAGE_FILE, LocalUsage
 from fedfare_billing.periods import ALWAYS, Span
 from fedfare_billing.prices import load_book
 from fedfare_billing.reports.charges import Charge
@@ -23,7 +23,6 @@ _SILENT_SECONDS = 30
 _TAIL_BYTES = 256 * 2**10
 _LARGEST_BILL = 4 * 2**20
 _MOST_DIGITS = 60
-_KILLED, _OPEN = "A run was killed", "The run had not ended"
 _INTERRUPTED = "It stopped without a result. The same `fedfare run` resumes it."
 _NOTE = "Each run is priced as its own bill says, and counts in the month in which it began."
 
@@ -127,10 +126,10 @@ class FolderSource:
 
 
 def _job(id: str, files: FolderFiles, usage: LocalUsage) -> Job:
-    kills = [gap for gap in usage.gaps if gap.startswith(_KILLED)]
+    kills = [gap for gap in usage.gaps if gap.startswith(KILLED)]
     job = Job(
         id=id,
-        namespace="local",
+        namespace=LOCAL_NAMESPACE,
         name=id.rpartition("/")[2],
         state="Running",
         created=files.changed_at(JOB_FILE) or files.changed_at(""),
@@ -162,8 +161,8 @@ def _bill(job: Job, files: FolderFiles, records: Sequence[RoundRecord]) -> State
     if max(files.size(BILL_FILE), files.size(USAGE_FILE)) > _LARGEST_BILL:
         raise InputError(f"The run's bill is larger than the limit of {_LARGEST_BILL >> 20} MiB.")
     with suppress(ArithmeticError, ValueError):
-        named = job.name, dict(job.labels)
-        bill = folder_statement(files.folder, records=records, name_and_labels=named)
+        whose = Whose(job.namespace, job.name, dict(job.labels))
+        bill = folder_statement(files.folder, records=records, whose=whose)
         if all(map(_is_plausible, bill.charges)):
             return bill
     raise InputError(f"{BILL_FILE} is damaged: a number in it is out of range.")
@@ -171,7 +170,7 @@ def _bill(job: Job, files: FolderFiles, records: Sequence[RoundRecord]) -> State
 
 def _gaps(job: Job, bill: Statement) -> list[str]:
     """That a run has not ended is no gap while it is seen to go on."""
-    return [gap for gap in bill.gaps if not (job.state == "Running" and gap.startswith(_OPEN))]
+    return [gap for gap in bill.gaps if not (job.state == "Running" and gap.startswith(UNENDED))]
 
 
 def _is_plausible(line: Charge) -> bool:
