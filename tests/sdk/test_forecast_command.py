@@ -46,13 +46,13 @@ def test_bare_numbers_load_nothing_heavy(tmp_path):
     assert not loaded & {"torch", "numpy", "kubernetes", "minio"}
 
 
-def test_validate_loads_no_prices_for_a_plain_section(tmp_path):
+def test_validate_checks_a_section_without_the_heavy_libraries(tmp_path):
     program = "from fedfare.cli.main import *\ntry: main()\nfinally: print(*sys.modules)"
     job = job_file(tmp_path, forecast={"population": "5M"})
     done = subprocess.run([sys.executable, "-c", program, "validate", job], capture_output=True)
     assert done.returncode == 0
     assert b"fedfare_billing.forecast.check" in done.stdout
-    assert b"fedfare_billing.prices" not in done.stdout
+    assert not {b"torch", b"numpy", b"jinja2"} & set(done.stdout.split())
 
 
 def test_the_text_has_every_assumption_the_answers_and_a_chart():

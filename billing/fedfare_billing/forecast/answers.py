@@ -13,7 +13,7 @@ from fedfare_billing.forecast.fleet import KINDS
 from fedfare_billing.forecast.inputs import Inputs
 from fedfare_billing.forecast.pricing import Costs, Lines, by_part
 from fedfare_billing.forecast.result import Assumption, Federated, FleetForecast, PartCost
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.quantities import count_text
 from fedfare_core.spec import FLJob

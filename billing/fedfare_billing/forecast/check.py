@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fedfare_billing.forecast.inputs import Inputs
+from fedfare_billing.forecast.sweeps import check_inputs
 from fedfare_core.errors import InputError
 from fedfare_core.spec import FLJob, with_defaults
 from fedfare_core.spec.forecast import Forecast, updates_a_step
@@ -16,9 +18,6 @@ def check_forecast(job: FLJob, folder: Path | None = Path()) -> None:
         raise InputError(f"spec.forecast: {error}.") from None
     # The default book has a price for all that the other fields can ask for.
     if section.prices or section.servers or section.vary:
-        from fedfare_billing.forecast.inputs import Inputs
-        from fedfare_billing.forecast.sweeps import check_inputs
-
         try:
             check_inputs(Inputs.of({}, job, model=1, folder=folder))
         except InputError as error:

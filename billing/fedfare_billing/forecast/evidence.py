@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from fedfare_billing.forecast import real_devices
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 from fedfare_core.outputs import ModelSummary, Result, RoundRecord
 from fedfare_core.spec import FLJob, Spec, with_defaults, with_sections
 from fedfare_core.spec.forecast import updates_a_step

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from fedfare_billing.forecast.servers import Server
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 from fedfare_core.quantities import count_text, parse_count, parse_size, size_text
 
 

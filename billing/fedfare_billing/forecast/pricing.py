@@ -13,8 +13,8 @@ from fedfare_billing.forecast import usage
 from fedfare_billing.forecast.fleet import Fleet
 from fedfare_billing.forecast.usage import Part, Period, Use
 from fedfare_billing.money import total
+from fedfare_billing.periods import HOUR
 from fedfare_billing.prices import Price, PriceBook
-from fedfare_billing.prices.catalogue import HOUR
 
 Lines = list[tuple[Part, Line]]
 

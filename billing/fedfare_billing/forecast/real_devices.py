@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 from fedfare_core.outputs import RoundRecord
 from fedfare_core.quantities import count_text
 from fedfare_core.spec import Spec

@@ -15,7 +15,7 @@ from fedfare_billing.forecast.pricing import Costs, by_part, cost_of, price_flee
 from fedfare_billing.forecast.result import Cut, LargestCost, Row, Sweep
 from fedfare_billing.forecast.usage import Part
 from fedfare_billing.money import total
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 from fedfare_core.errors import InputError
 from fedfare_core.quantities import MAX_SIZE
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from fedfare_billing.forecast.fleet import Fleet
-from fedfare_billing.prices.catalogue import DAY
+from fedfare_billing.periods import DAY
 
 
 class Part(StrEnum):

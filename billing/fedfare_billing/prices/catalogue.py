@@ -2,8 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-HOUR = 3600
-DAY = 24 * HOUR
+from fedfare_billing.periods import DAY, HOUR
 
 Unit = Literal[
     "hour", "day", "month", "vCPU-hour", "GPU-hour", "GB", "GB-hour", "GB-month", "request", "query"
@@ -23,7 +22,6 @@ ITEMS = {
     "fargate-vcpu-hour": Item("Fargate vCPU", "vCPU-hour"),
     "fargate-gb-hour": Item("Fargate memory", "GB-hour"),
     "gpu-hour": Item("One GPU, without its host", "GPU-hour"),
-    "eks-cluster-hour": Item("EKS cluster", "hour"),
     "s3-gb-month": Item("S3 Standard storage", "GB-month", tiered=True),
     "s3-put-1000": Item("S3 PUT, COPY, POST and LIST", "request", per=1000),
     "s3-get-1000": Item("S3 GET and the rest", "request", per=1000),

@@ -21,7 +21,6 @@ _REGIONS = {"USE1": "us-east-1", "APS3": "ap-south-1"}
 _REGIONAL = {
     "Fargate-vCPU-Hours:perCPU": "fargate-vcpu-hour",
     "Fargate-GB-Hours": "fargate-gb-hour",
-    "AmazonEKS-Hours:perCluster": "eks-cluster-hour",
     "TimedStorage-ByteHrs": "s3-gb-month",
     "Requests-Tier1": "s3-put-1000",
     "Requests-Tier2": "s3-get-1000",

@@ -9,7 +9,6 @@ prices:
   fargate-vcpu-hour: 0.04256
   fargate-gb-hour: 0.004655
   gpu-hour: 0.377
-  eks-cluster-hour: 0.10
   s3-gb-month: 0.025 # AWS's price for the first 50 TB
   s3-put-1000: 0.005
   s3-get-1000: 0.0004
