@@ -13,7 +13,7 @@ from fedfare_core.errors import InputError
 from fedfare_core.outputs import PartitionSummary, Result, RoundRecord
 from fedfare_core.round_rows import round_rows
 from fedfare_core.spec import FLJob, parse_job
-from fedfare_core.spec.yaml_text import parse_yaml
+from fedfare_core.spec.yaml_text import parse_own_yaml
 from fedfare_core.store import MissingKeyError, Store
 from fedfare_dashboard.forecast_report import forecast_section
 from fedfare_dashboard.page import render
@@ -62,7 +62,7 @@ def _forecast(
 
 
 def stored_job(manifest: str, origin: str) -> FLJob:
-    documents = parse_yaml(manifest, origin)
+    documents = parse_own_yaml(manifest, origin)
     if len(documents) != 1 or not isinstance(documents[0].value, dict):
         raise InputError(f"{origin} is damaged: it should hold one FLJob.")
     return parse_job(documents[0].value, origin)

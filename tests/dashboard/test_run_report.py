@@ -1,10 +1,28 @@
 import pytest
 
-from fedfare_dashboard.run_report import run_report
+from fedfare_core.errors import InputError
+from fedfare_core.spec import job_yaml
+from fedfare_dashboard.run_report import run_report, stored_job
 from tests.billing.runs import partition, records, run_folder
 from tests.jobs import job
 
 MARKUP = '<img src="x.png"></title></svg><b id="injected">'
+
+
+def test_a_stored_job_reads_back_as_it_was_written():
+    odd = ["no", "010", "1e3", "", "~", "a: #b", "😀", "é\t\n\x85", " x " * 60, 1e-7, {"a": [[]]}]
+    written = job(model={"factory": "own.py:net", "args": {"odd": odd}})
+    assert stored_job(job_yaml(written), "job.yaml") == written
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a:\n\tb: 1", "line 2: YAML does not allow a tab"), ("[" * 10**5, "deep")],
+    ids=["tab", "deep"],
+)
+def test_a_damaged_stored_job_is_explained(text, cause):
+    with pytest.raises(InputError, match=cause):
+        stored_job(text, "job.yaml")
 
 
 def captions(page):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import and_, or_
 from typing import Any
 
@@ -68,6 +68,11 @@ def changes(name: str, section: type[Section], *, but: tuple[str, ...] = ()) -> 
 
 def _value(spec: Spec, field: str) -> Any:
     value: Any = spec
-    for name in field.split("."):
-        value = getattr(value, to_snake(name), None)
+    for name in _attributes(field):
+        value = getattr(value, name, None)
     return value
+
+
+@cache
+def _attributes(field: str) -> tuple[str, ...]:
+    return tuple(map(to_snake, field.split(".")))

@@ -5,6 +5,7 @@ Plain values follow YAML 1.2: `1e-3` is a number, `no` is a word and `010` is te
 
 import codecs
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,20 @@ def read_yaml(path: Path) -> list[Parsed]:
     return parse_yaml(_decode(content), str(path))
 
 
+def parse_own_yaml(text: str, origin: str) -> list[Parsed]:
+    """`parse_yaml` for a file that Fedfare wrote, through the much faster libyaml.
+
+    Not for people's files: it differs on odd ones, and not every PyYAML has it.
+    """
+    if yaml.__with_libyaml__:
+        with suppress(yaml.YAMLError, ValueError):
+            return _documents(text, yaml.CBaseLoader)
+    return parse_yaml(text, origin)
+
+
 def parse_yaml(text: str, origin: str) -> list[Parsed]:
     try:
-        return [document for document in _documents(_tidy(text)) if document.value is not None]
+        return _documents(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f"{origin}, line {mark.line + 1}" if mark else origin
@@ -84,19 +96,20 @@ def _tidy(text: str) -> str:
     return "\n".join(line.rstrip(" \t") for line in lines) + "\n"
 
 
-def _documents(text: str) -> list[Parsed]:
-    _check_nesting(text)
+def _documents(text: str, loader: Any) -> list[Parsed]:
+    text = _tidy(text)
+    _check_nesting(text, loader)
     documents = []
-    for node in yaml.compose_all(text, Loader=yaml.BaseLoader):
+    for node in yaml.compose_all(text, Loader=loader):
         builder = _Builder()
         documents.append(Parsed(builder.build(node, ()), builder.lines, builder.blanks))
-    return documents
+    return [document for document in documents if document.value is not None]
 
 
-def _check_nesting(text: str) -> None:
+def _check_nesting(text: str, loader: Any) -> None:
     # The composer recurses, so depth is checked first, on the flat stream of events.
     depth = 0
-    for count, event in enumerate(yaml.parse(text, Loader=yaml.BaseLoader)):
+    for count, event in enumerate(yaml.parse(text, Loader=loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         _check_limits(depth, count // 2, event.start_mark)
