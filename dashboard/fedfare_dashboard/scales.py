@@ -19,6 +19,8 @@ def number_tick(value: float) -> str:
 
 
 def dollar_tick(value: float) -> str:
+    if 0 < value < 1e-4 and round(value, 5) == value:  # a short run; more digits would not fit
+        return f"${value:.5f}"
     return f"${value:.2f}" if value % 1 and round(value, 2) == value else f"${number_tick(value)}"
 
 

@@ -15,6 +15,7 @@ def test_ticks_are_round():
     assert labels(Axis("", whole=True), [1]) == ["0", "1"]
     assert labels(Axis("", dollar_tick), [1400]) == ["$0", "$500", "$1,000", "$1,500"]
     assert labels(Axis("", dollar_tick), [0.15]) == ["$0", "$0.05", "$0.10", "$0.15"]
+    assert labels(Axis("", dollar_tick), [0.00011]) == ["$0", "$0.00005", "$0.0001", "$0.00015"]
     assert labels(Axis("", log=True), [0.2, 70]) == ["0.1", "1", "10", "100"]
 
 
