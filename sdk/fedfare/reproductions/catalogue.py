@@ -49,7 +49,8 @@ _SMALL_METHODS = {
     "variants.fedavg.set.evaluate.every": 10,
     "variants.coop.set.evaluate.every": 100,
 }
-_ONE_SHORT_RUN = {"repeats": 1, "job.stop.rounds": 40, "job.evaluate.every": 10}
+# The last third of the rounds holds two evaluations, which a swing needs.
+_ONE_SHORT_RUN = {"repeats": 1, "job.stop.rounds": 20, "job.evaluate.every": 5}
 
 PAPERS = (
     Paper(
