@@ -124,7 +124,9 @@ def _caption(effects: Sequence[Effect], text: Callable[[float], str]) -> str:
     low, high = (f"{label} ({text(mean)})" for mean, label in (means[0], means[-1]))
     whose = f"It matters most for {within}, whose mean" if len(effects) > 1 else "The mean"
     sentences = [f"{whose} is highest at {high} and lowest at {low}."]
-    if means[0][0] == means[-1][0]:
+    if len(means) == 1:
+        sentences = [f"Only {low} has a score."]
+    elif means[0][0] == means[-1][0]:
         sentences = ["The scores show no difference."]
     if unscored := sum(level.unscored for effect in effects for level in effect.levels):
         sentences.append(f"Dotted lines mark the {unscored:,} with no score.")

@@ -80,6 +80,12 @@ def test_a_dot_lies_at_its_score(open_page):
     assert dot["y"] + dot["height"] / 2 == pytest.approx(label["y"] + label["height"] / 2, abs=2)
 
 
+def test_one_scored_value_is_not_called_no_difference():
+    trials = [Trial(settings={"local.epochs": n}, score=s) for n, s in ((1, None), (5, 0.9))]
+    html = study_page(study_report(study(variant("a", [0.9], trials=trials))))
+    assert "Only 5 (90.00%) has a score. Dotted lines mark the 1 with no score." in html
+
+
 def test_the_files_beside_the_page_agree(written):
     out, report = written
     pair = json.loads((out / "report.json").read_bytes())["pairs"][0]

@@ -179,7 +179,7 @@ def test_a_quick_part_runs_on_the_mnist_of_the_working_folder(tmp_path, monkeypa
     assert "cannot be compared with the published" in findings["notes"][0]
     assert findings["notes"][0] in (out / "findings.md").read_text("utf-8")
     assert all((out / figure["file"]).is_file() for figure in findings["figures"])
-    assert (out / "uneven/report.html").is_file()
+    assert "This is the quick form" in (out / "uneven/report.html").read_text("utf-8")
 
 
 def test_face_age_runs_on_a_users_images(tmp_path, monkeypatch):

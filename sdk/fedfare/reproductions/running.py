@@ -19,6 +19,11 @@ from fedfare_core.spec.data import Data
 from fedfare_core.spec.yaml_text import read_yaml
 from fedfare_core.store import FolderStore
 
+_QUICK_NOTE = (
+    "This is the quick form, on a small part of the paper's budget. Its accuracies and rounds "
+    "cannot be compared with the published ones."
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -70,7 +75,7 @@ def _parts(request: Request) -> list[Part]:
 
 def _study(part: Part, request: Request) -> Study:
     """As content, so that relative paths start at the working folder and not in the package."""
-    changes = dict(part.quick) if request.quick else {}
+    changes = {**part.quick, "description": _QUICK_NOTE} if request.quick else {}
     if part.name == FACE_AGE and request.images:
         changes |= _for_images(request.images)
     content = read_yaml(request.paper.file(part))[0].value
@@ -91,10 +96,7 @@ def _for_images(folder: str) -> dict[str, Any]:
 
 def _notes(request: Request, finished: Sequence[Finished]) -> Iterator[str]:
     if request.quick:
-        yield (
-            "This is the quick form, on a small part of the paper's budget. Its accuracies and "
-            "rounds cannot be compared with the published ones."
-        )
+        yield _QUICK_NOTE
     if request.overrides:
         yield f"Changed with --set: {', '.join(request.overrides)}."
     if any(study.ending == "BudgetReached" for study in finished):

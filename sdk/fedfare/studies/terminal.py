@@ -12,7 +12,7 @@ from fedfare.studies.folder import Outcome
 from fedfare.studies.orders import Order
 from fedfare_billing.money import dollars
 from fedfare_core.outputs import RESULT_FILE, Result
-from fedfare_core.quantities import duration_text
+from fedfare_core.quantities import count_text, duration_text
 
 _BAR_SECONDS, _LOG_LINE_SECONDS = 0.5, 60
 
@@ -80,4 +80,4 @@ def _counts(conductor: Conductor) -> tuple[int, int]:
 def _quality(result: Result | None) -> str:
     if result and result.accuracy is not None:
         return f"{result.accuracy:.2%} (best {result.best_accuracy:.2%})"
-    return f"RMSE {result.rmse:.4g}" if result and result.rmse is not None else "complete"
+    return f"RMSE {count_text(result.rmse)}" if result and result.rmse is not None else "complete"
