@@ -3,7 +3,6 @@
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,9 +17,9 @@ from fedfare_aggregator.opening import Inputs
 from fedfare_aggregator.progress import Ending
 from fedfare_aggregator.run import Run
 from fedfare_billing.bill import Bill
+from fedfare_billing.budget import budget_reached
 from fedfare_billing.forecast import check_forecast
 from fedfare_billing.local_meter import LocalMeter
-from fedfare_billing.money import dollars
 from fedfare_billing.prices import load_book
 from fedfare_core.data import LocalLocator, prepare
 from fedfare_core.devices.address import Address
@@ -162,10 +161,6 @@ def _limit(spec: Spec, meter: LocalMeter, seconds: float) -> Ending | None:
     if spec.active_deadline_seconds and seconds >= spec.active_deadline_seconds:
         message = f"Trained for longer than activeDeadlineSeconds ({spec.active_deadline_seconds})."
         return Ending("Failed", "DeadlineExceeded", message)
-    if spec.budget and (spent := meter.bill().total) >= (most := Decimal(str(spec.budget.max_usd))):
-        message = (
-            f"The bill of {dollars(spent)} has reached the budget of {dollars(most)}. Raise "
-            "budget.maxUSD to resume."
-        )
-        return Ending("Suspended", "BudgetReached", message)
+    if spec.budget and (reached := budget_reached(meter.bill().total, spec.budget.max_usd)):
+        return Ending("Suspended", "BudgetReached", reached)
     return None
