@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from fedfare.local.keyrings import keyring_file
+from fedfare.typed_paths import exists
 from fedfare_core.devices.tokens import Keyring
 from fedfare_core.errors import InputError
 from fedfare_core.outputs import JOB_FILE
@@ -57,7 +58,7 @@ def revoke(
 
 
 def _is_on_a_cluster(job: str | PathLike[str]) -> bool:
-    return bool(_ON_A_CLUSTER.match(fspath(job))) and not Path(job).is_dir()
+    return bool(_ON_A_CLUSTER.match(fspath(job))) and not exists(Path(job))
 
 
 def _read(
@@ -76,7 +77,7 @@ def _read(
 
 def _local_job(folder: Path) -> tuple[str, int | None]:
     """Its name, and how many real devices it has."""
-    if not (folder / "run.json").is_file():
+    if not exists(folder / "run.json"):
         raise InputError(
             f"{folder} is not a run folder. Name the DIR of `fedfare run JOB --out DIR` once that "
             "serves devices, or a job on a cluster as flj/NAME."

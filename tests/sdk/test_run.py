@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import fedfare as api
+from fedfare import tokens
 from tests.jobs import FEDFARE, fedfare, job_file, manifest
 
 SHARDED = {
@@ -150,6 +151,16 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(tmp_path, spec, message):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_name_that_no_file_can_have_is_bad_input(tmp_path):
+    too_long = tmp_path / ("a" * 300)
+    with pytest.raises(api.InputError, match="File name too long"):
+        api.run(manifest(), too_long)
+    with pytest.raises(api.InputError, match="is not a run folder"):
+        tokens.issue(too_long)
+    with pytest.raises(api.InputError, match=r"data\.source"):
+        api.run(manifest(data={"source": "a\0b"}), tmp_path / "run")
 
 
 def test_a_folder_with_the_users_own_files_is_not_overwritten(tmp_path):

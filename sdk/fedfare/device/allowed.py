@@ -3,8 +3,9 @@
 import re
 import shlex
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
+from fedfare.typed_paths import exists, expanded
 from fedfare_core.devices.plan import Plan, WithCode
 from fedfare_core.errors import InputError
 from fedfare_core.spec.training import CODE_REFERENCE
@@ -49,7 +50,8 @@ def _located(reference: str) -> str:
     if not is_file(reference):
         return reference
     file, _, name = reference.rpartition(":")
-    if not (path := Path(file).expanduser().absolute()).is_file():
+    path = expanded(file).absolute()
+    if not (exists(path) and path.is_file()):
         raise InputError(f"--allow {reference}: there is no file {path}.")
     return f"{path}:{name}"
 

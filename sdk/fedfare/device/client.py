@@ -13,6 +13,7 @@ from fedfare.device.answers import Answers, path_of
 from fedfare.device.connection import Connection, RefusedError, log, printable
 from fedfare.device.memory import Memory
 from fedfare.device.training import Training, Update
+from fedfare.typed_paths import exists, expanded
 from fedfare_core.compression import plain_weights
 from fedfare_core.devices import routes
 from fedfare_core.devices.messages import CLOSING_REASONS, CheckIn, Registration, Release, Task
@@ -73,11 +74,11 @@ class Device:
     ) -> None:
         if not retry_seconds >= 0:
             raise InputError(f"--retry-seconds should be 0 or more, not {retry_seconds}.")
-        authority = Path(ca_cert).expanduser() if ca_cert else None
+        authority = expanded(ca_cert) if ca_cert else None
         self._connection = Connection(server, token, authority, retry_seconds, self._sleep)
         self._allowed = AllowedCode([allow] if isinstance(allow, str) else allow)
-        self._data, self._out = Path(data).expanduser(), Path(out).expanduser() if out else None
-        if not (str(data) and self._data.exists()):
+        self._data, self._out = expanded(data), expanded(out) if out else None
+        if not (str(data) and exists(self._data)):
             raise InputError(f"--data: there is no file or folder {str(data)!r}.")
         self._stopping = threading.Event()
         self._told = Participation(job="", device=0, rows=0, updates=0, message="", model=None)
@@ -108,7 +109,7 @@ class Device:
         job = re.sub(r"[^a-z0-9.-]", "-", own.job[:100])
         self._tell(job=job, device=own.device)
         self._store = FolderStore(self._out or Path("runs", f"{job}-device-{own.device}"))
-        if (self._store.root / JOB_FILE).exists() and (self._store.root / ROUNDS_FILE).exists():
+        if exists(self._store.root / JOB_FILE) and exists(self._store.root / ROUNDS_FILE):
             raise InputError(
                 f"--out: {self._store.root} is a run's folder, whose model would be overwritten. "
                 "Name another."

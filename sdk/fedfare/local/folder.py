@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedfare.local.keyrings import KEYRING_NAME_FILE
+from fedfare.typed_paths import exists
 from fedfare_aggregator import blobs, checkpoints, history
 from fedfare_aggregator.identity import IDENTITY_FILE
 from fedfare_billing.local_usage import USAGE_FILE
@@ -26,7 +27,7 @@ _WRITTEN = (
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """A run that is refused before it starts leaves the folder as it found it."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    made = [path for path in (folder, *folder.parents) if not exists(path)]
     lock = FileLock(folder / _LOCK_FILE, timeout=0)
     try:
         _refuse_strangers(folder)

@@ -1,9 +1,9 @@
 """Makes a job's paths absolute, so that the `job.yaml` in its run folder is a valid job there."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
+from fedfare.typed_paths import exists
 from fedfare_billing.prices import built_in_books
 from fedfare_core.spec import FLJob, with_sections
 from fedfare_core.spec.data import NAMED_SETS
@@ -16,7 +16,7 @@ def anchored(job: FLJob, base: Path) -> FLJob:
 
     def path(value: str) -> str:
         found = base / value.replace("\\", "/")
-        return str(found.resolve()) if value not in names and os.access(found, os.F_OK) else value
+        return str(found.resolve()) if value not in names and exists(found) else value
 
     def code(reference: str) -> str:
         source, _, name = reference.rpartition(":")
