@@ -15,7 +15,7 @@ COMMANDS = {
     "run": "Train a job on this machine, or resume it.",
     "bill": "Show what was used, and its price.",
     "forecast": "Price a job on a real fleet, beside centralized training.",
-    "study": "Run many variants of a job, and say which is better and which is cheapest.",
+    "study": "Run many variants of a job; name the best and the cheapest.",
     "compare": "Say which method in a table of scores is better.",
     "reproduce": "Run a published experiment.",
     "dashboard": "Open the pages of a cluster, or of a folder of runs.",
