@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.usage import Usage
-from fedfare_core.outputs import ROUNDS_FILE, RoundRecord, read_rounds
+from fedfare_core.outputs import MODEL_FILE, ROUNDS_FILE, RoundRecord, read_rounds
 
 FEDFARE = Path(sys.executable).with_name("fedfare")
 
@@ -21,6 +21,8 @@ class Measured:
     records: list[RoundRecord]
     usage: Usage
     total_seconds: float
+    training_bytes: int
+    """The peak of the command's own process before it writes the model and the report."""
 
     @property
     def seconds(self) -> float:
@@ -35,15 +37,17 @@ def measure(manifest: dict[str, Any]) -> Measured:
         with Path(scratch, "log").open("w+") as log:
             began = time.perf_counter()
             run = subprocess.Popen([FEDFARE, "run", job, "--out", out], stdout=log, stderr=log)
-            usage = Usage(run.pid)
+            usage, training_bytes = Usage(run.pid), 0
             while run.poll() is None:
                 usage.look()
+                if not (out / MODEL_FILE).exists():
+                    training_bytes = usage.own_peak_bytes
                 time.sleep(0.25)
             seconds = time.perf_counter() - began
             if run.returncode:
                 sys.exit(Path(log.name).read_text())
         lines = (out / ROUNDS_FILE).read_bytes().splitlines()
-        return Measured(list(read_rounds(lines, ROUNDS_FILE)), usage, seconds)
+        return Measured(list(read_rounds(lines, ROUNDS_FILE)), usage, seconds, training_bytes)
 
 
 def command_seconds(*arguments: str) -> float:

@@ -19,14 +19,20 @@ def local_figures(manifest: dict[str, Any]) -> Figures:
         "Local: the command": f"{run.total_seconds:.1f} s",
         "Local: a round": f"{run.seconds:.3g} s",
         "Local: all processes": str(run.usage),
-        "Local: the aggregator's process": f"{run.usage.own_peak_bytes / 1e6:,.0f} MB",
+        "Local: the aggregator, while training": f"{run.training_bytes / 1e6:,.0f} MB",
+        "Local: the aggregator, to its end": f"{run.usage.own_peak_bytes / 1e6:,.0f} MB",
     }
 
 
-def cluster_figures(manifest: dict[str, Any], *sources: str) -> Figures:
+def cluster_figures(manifest: dict[str, Any], *sources: str, late_round: int = 0) -> Figures:
     with servers(*sources) as started, ClusterRun(started, manifest) as run:
+        figures = {}
+        if late_round:
+            run.until(lambda status: status["round"] >= late_round)
+            megabytes = run.aggregator_usage.peak_bytes / 1e6
+            figures["Cluster: the aggregator, while training"] = f"{megabytes:,.0f} MB"
         run.until()
-        return {
+        return figures | {
             "Cluster: the job": f"{run.total_seconds:.0f} s",
             "Cluster: a round": f"{run.seconds:.3g} s",
             "Cluster: the aggregator": str(run.aggregator_usage),

@@ -9,4 +9,6 @@ SIZE = 10_000
 
 def measure(size: int) -> Figures:
     job = manifest("rounds", stop={"rounds": size}, evaluate={"every": 1}, forecast={})
-    return {"Rounds": f"{size:,}"} | local_figures(job) | cluster_figures(job)
+    # Shortly before the end, so that training's memory can be told from the report's.
+    late = size - 200
+    return {"Rounds": f"{size:,}"} | local_figures(job) | cluster_figures(job, late_round=late)
