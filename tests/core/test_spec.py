@@ -79,6 +79,7 @@ def test_a_file_as_people_save_it_is_the_clean_job(load, saved):
         (CLEAN, "# nothing", "holds no FLJobs"),
         (CLEAN, f"{CLEAN}---\n{CLEAN}", "holds 2 FLJobs"),
         (CLEAN, "- a list", "is not an FLJob"),
+        ("kind: FLJob", "kind: Study", "is a study, not a job"),
     ],
 )
 def test_a_mistake_gets_its_line_and_its_mend(load, old, new, message):

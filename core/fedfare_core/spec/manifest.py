@@ -95,6 +95,8 @@ def _validated(document: Parsed, origin: str, overrides: Mapping[str, Any]) -> F
     manifest = document.value
     if not isinstance(manifest, dict):
         raise InputError(f"{origin} is not an FLJob. `fedfare init` prints one to start from.")
+    if manifest.get("kind") == "Study":
+        raise InputError(f"{origin} is a study, not a job. Run it with `fedfare study`.")
     for path in _optional_sections(FLJob):
         if path in document.blanks:
             raise InputError(f"{origin}, line {document.line_of(path)}: {dotted(path)}: {_BLANK}")
