@@ -109,12 +109,14 @@ def test_a_devices_downloads_are_egress_and_a_workers_are_not(billing):
     admin.user_add(device.access_key, device.secret_key)
     admin.policy_add(device.access_key, policy=store_policy(job, own.bucket))
     admin.policy_set(device.access_key, user=device.access_key)
-    S3Store(own, job.store_prefix).put("model", bytes(2**21))
+    # They keep their connections: MinIO may not report a request whose client hangs up at once.
+    workers, devices = (S3Store(settings, job.store_prefix) for settings in (own, device))
+    workers.put("model", bytes(2**21))
     # A key that is mistyped proves nothing, so it must cost this job nothing.
     with pytest.raises(StoreError):
         S3Store(replace(own, secret_key="mistyped"), job.store_prefix).put("model", b"")
-    for settings in (own, device, device):
-        S3Store(settings, job.store_prefix).get("model")
+    for store in (workers, devices, devices):
+        store.get("model")
     billing.wait(lambda: requests_of(billing.bill(job)).get("GET") == 3, "three reads")
     assert quantity(billing.bill(job), "Egress") == Decimal(4) / 1024
     assert requests_of(billing.bill(job))["PUT"] == 1

@@ -29,6 +29,7 @@ log = logging.getLogger("fedfare.device")
 Message = TypeVar("Message", bound=Record)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_LINGER_SECONDS = 0.5
 _MOST_JSON_BYTES = 2**20
 
 
@@ -114,6 +115,8 @@ class Connection:
         elsewhere = Transport(self._ca_cert, also_public=True)
         try:
             answer = self._patiently(url, lambda: elsewhere.send("GET", url, {}, None, most))
+            # MinIO may not report a download whose client hangs up at once, and it goes unbilled.
+            time.sleep(_LINGER_SECONDS)
         finally:
             elsewhere.close()
         if answer.status != 200:
