@@ -67,6 +67,9 @@ def test_a_job(text, tmp_path):
         return
     if "simulation" in spec:
         spec.setdefault("clients", {"count": 1000, "samples": 5, "perRound": 100})
+    if "privacy" in spec:
+        # Its cohort is drawn in secret, and one of a few clients is too small to mask.
+        spec.setdefault("clients", {"count": 10, "perRound": 10})
     trained = train(tmp_path / "run", **spec)
     assert (trained.result.state, trained.result.rounds) == ("Complete", 1)
     assert not trained.records[0].abandoned
